@@ -1,0 +1,1 @@
+"""Distributions over unconstrained latent values, and divergences between them."""

@@ -1,0 +1,122 @@
+"""KL divergences, and bounds on them, that need no sampling.
+
+Each function raises `NotImplementedError` where it has no closed form. A result is elementwise where both
+sides are, so that a mask or a gate per weight can apply to it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import (
+    Distribution,
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+    Normal,
+    kl_divergence,
+)
+
+from .bound import matched_bound, variational_bound
+from .gaussian import is_elementwise, value_shape, without_events
+from .joint import Factor, Joint
+from .unconstrained import LogGamma, unconstrained
+
+__all__ = ["closed_divergence", "kl_bound"]
+
+_GAUSSIANS = Normal, MultivariateNormal, LowRankMultivariateNormal
+
+
+def kl_bound(q: Distribution, p: Distribution) -> Tensor:
+    """KL(q || p) summed over all coordinates or, where either is a mixture, our tightest bound on it.
+
+    >>> from pyro.distributions import Normal
+    >>> float(kl_bound(Normal(1.0, 1.0), Normal(0.0, 1.0)))
+    0.5
+    """
+    shapes = {"value": value_shape(q)}
+    q, p = (d if q.support.is_discrete else unconstrained(d, shapes["value"]) for d in (q, p))
+    return closed_divergence(Joint([Factor(shapes, q)]), Joint([Factor(shapes, p)]), search=True).sum()
+
+
+def closed_divergence(q: Joint, p: Joint, search: bool) -> Tensor:
+    """KL(q || p) for one group `q`, or its bound. Sites that `p` lacks contribute their negative entropy.
+
+    With `search`, mixtures take the smaller of the matched bound and the variational one.
+    """
+    gates = [group.gate for group in p.groups() if group.gate]
+    if q.gate is None and not gates:
+        return _gateless(q, p)
+    if len(gates) > 1 or len(p.names) < len(q.names):
+        raise NotImplementedError
+    gate_shapes = {gate.batch_shape for gate in (q.gate, *gates) if gate}
+    if len(gate_shapes) > 1:
+        raise NotImplementedError
+    (gate_shape,) = gate_shapes
+
+    def between(a: int, b: int) -> Tensor:
+        divergence = _gateless(q.component(a), p.component(b))
+        if gate_shape and divergence.shape[: len(gate_shape)] != gate_shape:
+            raise NotImplementedError
+        return divergence if divergence.shape == gate_shape else divergence.reshape(*gate_shape, -1).sum(-1)
+
+    log_q = q.gate.log_weights if q.gate else torch.zeros_like(gates[0].logits[:1])
+    count = len(log_q)
+    # A prior with no gate counts as K equal components.
+    log_p = gates[0].log_weights if gates else log_q.new_full((), -math.log(count))
+    if not gates or (len(log_p) == count and not search):
+        return matched_bound(log_q, log_p, torch.stack([between(k, k) for k in range(count)]))
+    table = torch.stack([torch.stack([between(a, b) for b in range(len(log_p))]) for a in range(count)])
+    bound = variational_bound(log_q, log_p, table)
+    if len(log_p) != count:
+        return bound
+    return torch.minimum(bound, matched_bound(log_q, log_p, table.diagonal().movedim(-1, 0)))
+
+
+def _gateless(q: Joint, p: Joint) -> Tensor:
+    terms = [_factor(f, [piece for piece in p.factors if piece.shapes.keys() & f.shapes]) for f in q.factors]
+    return terms[0] if len(terms) == 1 else torch.stack([term.sum() for term in terms]).sum()
+
+
+def _factor(q: Factor, pieces: Sequence[Factor]) -> Tensor:
+    if any(piece.shapes.keys() - q.shapes.keys() for piece in pieces):
+        raise NotImplementedError
+    if len(pieces) == 1 and list(pieces[0].shapes) == list(q.shapes):
+        return _divergence(q.distribution, pieces[0].distribution)
+    entropy = q.distribution.entropy()
+    return -entropy.sum() + sum(_piece_cross_entropy(q, piece) for piece in pieces) if pieces else -entropy
+
+
+def _piece_cross_entropy(q: Factor, piece: Factor) -> Tensor:
+    if isinstance(piece.distribution, Normal) and len(piece.shapes) == 1:
+        (name,) = piece.shapes
+        mean, variance = (q.split(moment)[name] for moment in (q.distribution.mean, q.distribution.variance))
+        return _normal_cross_entropy(mean, variance, piece.distribution).sum()
+    part = q.over(piece.shapes).distribution
+    return _divergence(part, piece.distribution).sum() + part.entropy().sum()
+
+
+def _divergence(q: Distribution, p: Distribution) -> Tensor:
+    q, shape = without_events(q), value_shape(p)
+    if isinstance(q, Normal) and isinstance(p, MultivariateNormal | LowRankMultivariateNormal):
+        scale = q.scale.reshape(shape).diag_embed()
+        q = MultivariateNormal(q.loc.reshape(shape), scale_tril=scale, validate_args=False)
+    if (q.batch_shape, q.event_shape) == (p.batch_shape, p.event_shape):
+        try:
+            return kl_divergence(q, p)
+        except NotImplementedError:
+            pass
+    # Against these priors, a KL needs only q's entropy and its first two moments.
+    if isinstance(p, Normal):
+        cross_entropy = _normal_cross_entropy(q.mean, q.variance, p)
+    elif isinstance(p, LogGamma) and isinstance(q, _GAUSSIANS):
+        cross_entropy = -p.expected_log_prob(q.mean.reshape(shape), q.variance.reshape(shape))
+    else:
+        raise NotImplementedError
+    if is_elementwise(q):
+        return cross_entropy - q.entropy().reshape(shape)
+    return cross_entropy.sum() - q.entropy().sum()
+
+
+def _normal_cross_entropy(mean: Tensor, variance: Tensor, p: Normal) -> Tensor:
+    return variance.reshape(p.batch_shape) / (2 * p.variance) - p.log_prob(mean.reshape(p.batch_shape))

@@ -1,0 +1,64 @@
+"""What we know about a latent site."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+import torch
+from torch.distributions import Transform, biject_to, constraints
+
+from ..distributions.unconstrained import is_real
+
+__all__ = ["HINT", "Hint", "Patterns", "Site", "matching"]
+
+Patterns = str | Iterable[str]
+
+HINT = "pyro_cl"
+"""The key of a `Hint` in a sample statement's `infer` dictionary."""
+
+
+@dataclass(frozen=True)
+class Hint:
+    """What a network tells guides about one of its weights, whose prior depends on no other site."""
+
+    start: torch.Tensor
+    layer: str | None
+
+
+@dataclass(frozen=True)
+class Site:
+    """A latent site of a model.
+
+    Attributes:
+        shape: that of its unconstrained value, with subsampled plates at their full size.
+        batch_dims: how many leading dimensions of `shape` are batch dimensions in the model.
+        layer: the linear or convolutional layer whose weight or bias it is, if any.
+    """
+
+    name: str
+    shape: torch.Size
+    support: constraints.Constraint
+    batch_dims: int = 0
+    plates: tuple[str, ...] = ()
+    layer: str | None = None
+
+    @cached_property
+    def transform(self) -> Transform:
+        return biject_to(self.support)
+
+    @cached_property
+    def is_real(self) -> bool:
+        return is_real(self.support)
+
+
+def matching(patterns: Patterns, names: Iterable[str], kind: str) -> list[str]:
+    """The names that equal a pattern or match it as a shell glob. A pattern that matches none is an error."""
+    names, found = list(names), set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matches = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
+        if not matches:
+            listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+            raise ValueError(f"{pattern!r} matches no {kind}. There are: {listed}.")
+        found |= matches
+    return [name for name in names if name in found]

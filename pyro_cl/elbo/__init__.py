@@ -1,0 +1,1 @@
+"""The evidence lower bound, with a closed-form KL or a bound on it."""

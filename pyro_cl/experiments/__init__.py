@@ -1,0 +1,1 @@
+"""Running methods over streams and seeds, and showing the results."""

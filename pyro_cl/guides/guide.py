@@ -1,0 +1,210 @@
+"""A guide for any Pyro model."""
+
+import copy
+import functools
+import itertools
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from ..distributions.gaussian import value_shape
+from ..distributions.joint import MOST_BRANCHES, Joint
+from ..effects.member import Offer
+from ..effects.plates import Message
+from ..effects.posterior import Fit, Posterior, joint_of
+from ..effects.prior import Model
+from ..effects.site import Patterns, Site, matching
+from ..effects.survey import Start, survey
+from ..settings import check_number
+from .auto import as_family
+from .family import Block
+from .mean_field import MeanField
+from .starts import Batches, maximum_likelihood_fits
+
+__all__ = ["Guide"]
+
+_WEIGHT_SCALE, _WEIGHT_JITTER = 0.01, 0.1
+_LATENT_SCALE = 0.1
+_FIT_STEPS = 200
+
+
+class Guide(nn.Module):
+    """Finds the latent sites of `model` and applies `family` to them. Its parameters exist at once.
+
+    Where the model's prior comes from `with_prior`, the guide starts from that posterior.
+
+    Args:
+        args, kwargs: arguments for one run of the model, observations included. They are not kept.
+        local: sites that belong to this task alone, which `with_prior` will not carry.
+        init_scale: the first standard deviation of new sites, in unconstrained space.
+        batches: the steps of each fit for `Mixture(init="fits")`. The default is 200 steps on `args`.
+
+    >>> import pyro_cl as cl
+    >>> def model(y):
+    ...     mean = pyro.sample("mean", pyro.distributions.Normal(0.0, 1.0))
+    ...     pyro.sample("y", pyro.distributions.Normal(mean, 1.0), obs=y)
+    >>> Guide(model, cl.MeanField(), args=(torch.tensor(2.0),)).posterior()
+    Posterior(mean)
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        family: Any = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        local: Patterns | None = None,
+        init_scale: float | None = None,
+        batches: Batches | None = None,
+    ) -> None:
+        super().__init__()
+        check_number("init_scale", init_scale)
+        if isinstance(args, Tensor):
+            raise ValueError("args must be a tuple of the model's arguments: write args=(x,).")
+        call = tuple(args), kwargs or {}
+        found = survey(model, *call)
+        self.family = as_family(MeanField() if family is None else family)
+        self.run_model = functools.partial(model)  # hidden, so that a model that is a module stays no part of us
+        self.observations, self.dependent = found.observations, found.dependent
+        self.carried, self.subsamples = found.carried, found.subsamples
+        self.prefix = f"guide-{uuid.uuid4().hex[:12]}"
+
+        previous = found.carry.posterior if found.carry else Posterior()
+        carried = found.carry.groups.keys() if found.carry else set[str]()
+        if local is None and previous.local is not None:
+            local = [name for name in found.sites if name in previous and name not in carried]
+        self.local = None if local is None else matching(local, found.sites, "latent site")
+        unused = [fit for fit in previous.fits if all(site.name not in found.sites for site in fit.sites)]
+        self.kept = [fit for fit in unused if all(site.name in carried for site in fit.sites)]
+
+        # A carried site that this task skips must still follow the sites that it is correlated with.
+        touched = [site for fit in previous.fits if fit not in self.kept for site in fit.sites]
+        self.sites = {site.name: site for site in touched if site.name in carried} | found.sites
+        skipped = {name: _start_at(previous, name) for name in self.sites.keys() - found.sites.keys()}
+        steps = batches or (lambda: itertools.repeat(call, _FIT_STEPS))
+        fits = functools.cache(lambda count: maximum_likelihood_fits(model, found, steps, count))
+        builder = _Builder(self.family, found.starts | skipped, previous, set(carried), init_scale)
+        blocks = self.family.partition(list(self.sites.values()))
+        self.fits = [builder.fit(sites, None if carried else fits) for sites in blocks]
+        self.blocks = nn.ModuleList(fit.module for fit in self.fits)
+        self.family.tie(list(self.blocks))
+        self._check()
+
+    def _check(self) -> None:
+        with torch.no_grad():
+            joint = self.joint()
+        for factor in joint.factors:
+            wanted, given = sum(shape.numel() for shape in factor.shapes.values()), value_shape(factor.distribution)
+            if given.numel() != wanted or not factor.distribution.has_rsample:
+                raise ValueError(
+                    f"{type(self.family).__name__} must give {', '.join(factor.shapes)} a distribution with rsample "
+                    f"over {wanted} numbers. It gave {type(factor.distribution).__name__} of shape {tuple(given)}."
+                )
+        if joint.is_exact and joint.count_branches() > MOST_BRANCHES:
+            raise ValueError(
+                f"estimator='exact' sums over every combination of components, and these gates have more than "
+                f"{MOST_BRANCHES}. Use gate='network', or another estimator."
+            )
+
+    def joint(self) -> Joint:
+        """The current distribution of the guide's sites, in unconstrained space, with gradients."""
+        return Joint(fit.factor() for fit in self.fits)
+
+    def posterior(self) -> Posterior:
+        """A frozen copy, which also holds the carried sites that this task did not use."""
+        return Posterior([fit.frozen() for fit in self.fits] + self.kept, self.local)
+
+    def anneal(self, fraction: float) -> None:
+        """Set annealed temperatures to where they are after this fraction of the task's steps."""
+        for module in self.blocks:
+            if hasattr(module, "anneal"):
+                module.anneal(fraction)  # type: ignore[operator]
+
+    def register(self) -> None:
+        """Show the parameters to `SVI`, under names that no other guide has."""
+        for name, parameter in self.named_parameters():
+            pyro.param(f"{self.prefix}.{name}", parameter)
+
+    def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """Draw every latent site. This runs the model, so plates and subsamples are always the model's own."""
+        self.register()
+        joint = joint_of(fit.factor() for fit in self.fits + self.kept)
+        sites = {site.name: site for fit in self.fits + self.kept for site in fit.sites}
+        with _Proposal(joint, sites, self.observations) as proposal:
+            self.run_model(*args, **kwargs)
+        return proposal.values
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"prefix": f"guide-{uuid.uuid4().hex[:12]}"})
+
+
+def missing_site(name: str) -> ValueError:
+    return ValueError(
+        f"The model has a latent site {name!r} that this guide was built without. Build a guide with these "
+        "arguments: cl.Guide(cl.with_prior(model, guide.posterior()), family, args=...)."
+    )
+
+
+class _Proposal(Offer):
+    def __init__(self, joint: Joint, sites: Mapping[str, Site], observations: Sequence[str]) -> None:
+        super().__init__(joint, sites)
+        self.observations = observations
+
+    def latent(self, msg: Message) -> None:
+        if msg["name"] in self.observations:  # data left out for a prediction
+            msg["stop"] = True
+        elif msg["name"] not in self.groups:
+            raise missing_site(msg["name"])
+        super().latent(msg)
+
+    def observed(self, msg: Message) -> None:
+        msg["stop"] = True
+
+
+def _start_at(posterior: Posterior, name: str) -> Start:
+    (factor,) = posterior.joint.over([name]).factors
+    return Start(*(factor.split(moment)[name] for moment in (factor.distribution.mean, factor.distribution.stddev)))
+
+
+class _Builder:
+    """Starts each block from the last task's module where it can, and otherwise from moments."""
+
+    def __init__(
+        self, family: Any, starts: Mapping[str, Start], previous: Posterior, carried: set[str], scale: float | None
+    ) -> None:
+        self.family, self.starts, self.previous, self.carried, self.scale = family, starts, previous, carried, scale
+
+    def fit(self, sites: tuple[Site, ...], fits: Callable[[int], Mapping[str, Tensor]] | None) -> Fit:
+        names = [site.name for site in sites]
+        is_carried = self.carried.issuperset(names)
+        same = [fit for fit in self.previous.fits if is_carried and [site.name for site in fit.sites] == names]
+        if same and same[0].family.describe() == self.family.describe():
+            return Fit(sites, self.family, copy.deepcopy(same[0].module).requires_grad_(True))
+
+        def join(parts: Sequence[Tensor], lead: int = 0) -> Tensor:
+            flat = [part.reshape(*part.shape[:lead], -1) for part in parts]
+            return parts[0].detach() if len(parts) == 1 else torch.cat(flat, -1).detach()
+
+        earlier = self.previous.joint.over(names).factors if is_carried else []
+        block = Block(
+            sites,
+            *(join(parts) for parts in zip(*map(self._moments, names), strict=True)),
+            previous=earlier[0].distribution if len(earlier) == 1 and list(earlier[0].shapes) == names else None,
+            fits=(lambda count: join([fits(count)[name] for name in names], 1)) if fits else None,
+        )
+        return Fit(sites, self.family, self.family.build(block))
+
+    def _moments(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
+        """A block's `loc`, `scale` and `spread` for one site."""
+        start = self.starts[name]
+        if name in self.carried:
+            return start.loc, start.spread, start.spread * (_WEIGHT_JITTER if start.is_weight else 1.0)
+        if start.is_weight:
+            return start.loc, torch.full_like(start.loc, self.scale or _WEIGHT_SCALE), _WEIGHT_JITTER * start.spread
+        scale = torch.full_like(start.loc, self.scale) if self.scale else start.spread.clamp(max=_LATENT_SCALE)
+        return start.loc, scale, start.spread

@@ -1,0 +1,37 @@
+"""The diagonal Gaussian family."""
+
+from dataclasses import dataclass, field
+
+import pyro.distributions as dist
+from torch import Tensor, nn
+
+from .family import Block, Family
+from .scales import FullScale, Scale
+
+__all__ = ["LEAST_SCALE", "Diagonal", "MeanField"]
+
+LEAST_SCALE = 1e-9
+"""A floor under every standard deviation, so that its square is never 0 in float32."""
+
+
+@dataclass(frozen=True)
+class MeanField(Family):
+    """q = N(mu, diag(sigma^2)), with `scale` giving sigma."""
+
+    scale: Scale = field(default_factory=FullScale)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scale, Scale):
+            raise ValueError(f"scale must be a Scale such as cl.FullScale(), not {self.scale!r}.")
+
+    def build(self, block: Block) -> nn.Module:
+        return Diagonal(block.loc, self.scale.build(block.scale))
+
+
+class Diagonal(nn.Module):
+    def __init__(self, loc: Tensor, scale: nn.Module) -> None:
+        super().__init__()
+        self.loc, self.scale = nn.Parameter(loc.clone()), scale
+
+    def forward(self) -> dist.Normal:
+        return dist.Normal(self.loc, self.scale() + LEAST_SCALE, validate_args=False)

@@ -1,0 +1,222 @@
+"""A model, a method and the method's state, updated one task at a time."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from . import checkpoint
+from .data.examples import Examples, as_examples, as_tensor, check_finite
+from .data.stream import Task
+from .effects.deferred import replace_tensors
+from .effects.isolation import isolated
+from .effects.posterior import Posterior
+from .effects.site import Patterns
+from .methods.episode import Call, Episode
+from .methods.method import Method, Predictor, State
+from .models.net import BayesianNet
+from .models.prediction import Prediction
+from .models.targets import check_data
+from .settings import check_count, from_plain
+
+__all__ = ["Learner"]
+
+DRAWS = 100
+
+
+class Learner:
+    """Learns tasks in turn. It leaves no trace in Pyro's parameter store or the global random state.
+
+    Args:
+        model: a `BayesianNet` or, for `VCL`, any Pyro model.
+        seed: decides everything that is random, a network's starting weights included.
+        local: the sites of your own model that belong to one task, and so are not carried.
+        progress: whether to show a bar while training.
+
+    Attributes:
+        state: the method's tensors.
+        history: for each task, its head, size, resolved `settings` and training `log`.
+
+    >>> import pyro_cl as cl
+    >>> learner = Learner(cl.BayesianNet(cl.MLP([4, 8, 2], heads=2)), cl.VCL(cl.MeanField(), epochs=1))
+    >>> x, y = torch.randn(20, 4), torch.randint(2, (20,))
+    >>> learner.update(x, y, head=0).predict(x, head=0).probs.shape
+    torch.Size([20, 2])
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        method: Method,
+        seed: int = 0,
+        *,
+        device: torch.device | str = "cpu",
+        local: Patterns | None = None,
+        progress: bool = False,
+    ) -> None:
+        if not isinstance(method, Method):
+            raise ValueError(f"Expected a method such as cl.VCL(cl.MeanField()), not {method!r}.")
+        check_count("seed", seed, least=0)
+        method.check(model, None)
+        self.model, self.method, self.seed, self.progress = model, method, int(seed), progress
+        self.device = _available(device)
+        self.local = local if local is None or isinstance(local, str) else list(local)
+        with isolated(self.seed, "init"):
+            state = replace_tensors(method.init(model), Tensor, lambda tensor: tensor.to(self.device))
+        # One attribute, so that an interrupt cannot land between the state and its history.
+        self._learned: tuple[State, list[dict[str, Any]]] = state, []
+
+    @property
+    def state(self) -> State:
+        return self._learned[0]
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return self._learned[1]
+
+    @property
+    def posterior(self) -> Posterior:
+        self._require_a_task()
+        return self.method.posterior(self.model, self.state)
+
+    def update(self, *args: Any, **kwargs: Any) -> Self:
+        """Learn one more task. If that fails or is interrupted, the learner is as it was.
+
+        For a `BayesianNet`, pass `x, y, head=`, or a `Task`, or a torch `Dataset` or `DataLoader` with `head=`.
+        For your own model, pass its own arguments.
+        """
+        number = len(self.history)
+        with isolated(self.seed, number, "update"), torch.enable_grad():
+            if isinstance(self.model, BayesianNet):
+                episode = self._network_episode(*args, **kwargs)
+            else:
+                episode = self._own_episode(self._own_call(args, kwargs))
+            method = self.method.resolve(self.model, episode)
+            state = method.update(self.model, self.state, episode)
+        record = {"head": episode.head, "size": episode.size, "target_shape": list(episode.examples.y.shape[1:])}
+        self._learned = state, [*self.history, record | {"settings": method.describe(), "log": episode.log}]
+        return self
+
+    def predict(self, *args: Any, draws: int = DRAWS, **kwargs: Any) -> Prediction:
+        """The predictive distribution, from `draws` draws of the posterior.
+
+        For a `BayesianNet`, pass `x, head=`. For your own model, pass its own arguments without the
+        observations, and `site=` if it has several observed sites.
+        """
+        self._require_a_task()
+        if isinstance(self.model, BayesianNet):
+            return self._predict_network(*args, draws=draws, **kwargs)
+        args, own_kwargs = self._own_call(args, kwargs)
+        return self.predictor(0, draws)(*args, **own_kwargs)
+
+    def predictor(self, head: int = 0, draws: int = DRAWS) -> Predictor:
+        """An unchecked `predict` for one head, trained or not, that prepares the method's model only once."""
+        check_count("draws", draws)
+        key = self.seed, len(self.history), head
+        with isolated(*key, "predictor"), torch.enable_grad():
+            predictor = self.method.predictor(self.model, self.state, head, draws)
+
+        def predict(*args: Any, **kwargs: Any) -> Prediction:
+            with isolated(*key, "predict"), torch.no_grad():
+                return predictor(*args, **kwargs)
+
+        return predict
+
+    def _predict_network(self, x: Any, head: int | None = None, *, draws: int) -> Prediction:
+        head = self.model.network.head_number(head)
+        trained = [record for record in self.history if record["head"] == head]
+        if not trained:
+            heads = sorted({record["head"] for record in self.history})
+            raise ValueError(f"Head {head} has learned no task yet. The trained heads are {heads}.")
+        x = as_tensor(x, "x")
+        if not x.dim() or not len(x):
+            raise ValueError("x is empty: a prediction needs at least one row.")
+        check_finite(x, "x")
+        check_data(self.model.network, x[:2], None, head)
+        return self.predictor(head, draws)(x).shaped(trained[-1]["target_shape"])
+
+    def _network_episode(self, x: Any, y: Any = None, head: int | None = None) -> Episode:
+        if isinstance(x, Task):
+            x, head = x.train, x.head if head is None else head
+        examples, head = as_examples(x, y), self.model.network.head_number(head)
+        check_data(self.model.network, examples.batch(slice(2))[0], examples.y, head)
+        return Episode(len(self.history), examples.to(self.device), head, progress=self.progress)
+
+    def _own_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        if len(args) == 1 and isinstance(args[0], Task):
+            args = args[0].train.x, args[0].train.y
+        return replace_tensors((args, dict(kwargs)), Tensor, lambda tensor: tensor.to(self.device))
+
+    def _own_episode(self, call: Call) -> Episode:
+        lengths: list[int] = []
+        replace_tensors(call, Tensor, lambda tensor: lengths.extend(tensor.shape[:1]))
+        if lengths and not any(lengths):
+            raise ValueError("The task is empty: it needs at least one example.")
+        rows = torch.arange(max(lengths, default=1))
+        return Episode(len(self.history), Examples(rows, rows), call=call, local=self.local, progress=self.progress)
+
+    def _require_a_task(self) -> None:
+        if not self.history:
+            raise ValueError("The learner has learned nothing yet. Call update first.")
+
+    def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
+        """Write a checkpoint in one step. `extra` is plain data to keep in the same file."""
+        content = {"method": self.method.describe(), "seed": self.seed, "local": self.local, "extra": dict(extra or {})}
+        checkpoint.write(path, content | {"model": _signature(self.model), "state": self.state, "history": self.history})
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        model: Any,
+        method: Method | None = None,
+        *,
+        device: torch.device | str = "cpu",
+    ) -> "Learner":
+        """The learner that `save` wrote, for the same `model`. It needs no training data.
+
+        Pass `method` only if its settings hold something that plain data cannot, such as a `functools.partial`.
+        """
+        return cls.restore(checkpoint.read(path, _available(device), method), model, method, device)
+
+    @classmethod
+    def restore(cls, content: Mapping[str, Any], model: Any, method: Method | None, device: Any) -> "Learner":
+        """`load`, from what `checkpoint.read` gave."""
+        _check_same_model(content["model"], _signature(model))
+        method = method or from_plain(content["method"])
+        if method.describe() != content["method"]:
+            raise ValueError(f"The checkpoint was made with other settings: {content['method']}.")
+        learner = cls(model, method, content["seed"], device=device, local=content["local"])
+        learner._learned = content["state"], content["history"]
+        return learner
+
+    def __repr__(self) -> str:
+        return f"Learner({type(self.method).__name__}, {len(self.history)} tasks learned)"
+
+
+def _available(name: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"The device {name!r} is not available here. Use 'cpu'.") from error
+
+
+def _signature(model: Any) -> dict[str, Any]:
+    """What must match for a stored state to mean the same under `model`. Heads may be added."""
+    if not isinstance(model, BayesianNet):
+        return {"kind": "Pyro model", "name": getattr(getattr(model, "func", model), "__name__", type(model).__name__)}
+    shapes = {f"shape of {name}": list(tensor.shape) for name, tensor in model.network.tensors().items()}
+    layers = {f"layer {name}": type(layer).__name__ for name, layer in model.net.named_modules() if name}
+    settings = {name: value for name, value in model.describe().items() if name != "net"}
+    return {"kind": "BayesianNet"} | shapes | layers | settings
+
+
+def _check_same_model(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    added = [key for key in given if key not in stored and " heads." not in key]
+    for key in [*stored, *added]:
+        if stored.get(key) != given.get(key):
+            raise ValueError(
+                f"The checkpoint is of a different model: its {key} is {stored.get(key)}, not {given.get(key)}."
+            )

@@ -1,0 +1,1 @@
+"""Continual learning methods. Each is `init`, `update` and `predictor` over explicit state."""

@@ -1,0 +1,55 @@
+"""One task, as a method receives it."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.examples import Examples
+from ..effects.site import Patterns
+
+__all__ = ["Call", "Episode"]
+
+Call = tuple[tuple[Any, ...], Mapping[str, Any]]
+"""A model's positional and keyword arguments."""
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """A task's training data, and where it stands in the sequence.
+
+    Attributes:
+        number: how many tasks came before.
+        examples, head: the data of a `BayesianNet`.
+        call, local: the arguments of any other model, and its sites that belong to one task.
+        log: the training loop adds a row to it every few steps.
+    """
+
+    number: int
+    examples: Examples
+    head: int = 0
+    call: Call | None = None
+    local: Patterns | None = None
+    progress: bool = False
+    log: list[dict[str, float]] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return len(self.examples)
+
+    def steps_per_epoch(self, batch_size: int | None) -> int:
+        return math.ceil(self.size / (batch_size or self.size))
+
+    def steps(self, epochs: float, batch_size: int | None) -> int:
+        return max(1, round(epochs * self.steps_per_epoch(batch_size)))
+
+    def batches(self, epochs: float, batch_size: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Shuffled minibatches. Their sizes differ by at most one, so no example counts more than another."""
+        count, device = self.steps_per_epoch(batch_size), self.examples.y.device
+        orders = (torch.randperm(self.size, device=device).tensor_split(count) for _ in itertools.count())
+        rows = itertools.islice(itertools.chain.from_iterable(orders), self.steps(epochs, batch_size))
+        return map(self.examples.batch, rows)

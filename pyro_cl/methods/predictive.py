@@ -1,0 +1,72 @@
+"""The posterior predictive of a network."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ..distributions.joint import Factor, Joint
+from ..effects.particles import Particles
+from ..effects.posterior import Posterior
+from ..models.net import BayesianNet
+from ..models.network import LIKELIHOOD
+from ..models.prediction import average
+from .method import Predictor
+
+__all__ = ["posterior_predictor", "predictive_branches", "rows_per_chunk"]
+
+_DRAWS_TOGETHER = 10
+
+
+def rows_per_chunk(row: Tensor) -> int:
+    """How many inputs like `row` to put through a network at once."""
+    return max(16, min(1024, 800_000 // max(1, row.numel())))
+
+
+def predictive_branches(joint: Joint, draws: int, together: int) -> Iterator[tuple[float, Joint, int]]:
+    """Joints without gates, the weight of each of their draws, and how many to make.
+
+    Gates are drawn as in training, because a network that was fitted on blends of its components
+    was never fitted on any one of them.
+    """
+    if not joint.is_exact:
+        rounds = math.ceil(draws / together)
+        for i in range(rounds):
+            yield 1 / draws, joint.collapse(), len(range(i, draws, rounds))
+        return
+    for weight, branch in joint.branches():
+        count = math.ceil(draws * float(weight))
+        for start in range(0, count, together):
+            yield float(weight) / count, branch, min(together, count - start)
+
+
+def posterior_predictor(
+    model: BayesianNet, posterior: Posterior, values: Mapping[str, Tensor], head: int, draws: int
+) -> Predictor:
+    """Averages the likelihood over draws from `posterior`. A head that it lacks draws from its prior."""
+    means = posterior.joint.over(model.bayesian()).means()
+    model = model.bind(model.initial_values({**values, **means}))
+    sites = {name: model.site(name, model.values[name]) for name in model.bayesian(head)}
+    unseen = [Factor({n: site.shape}, model.prior(n)) for n, site in sites.items() if n not in posterior]
+    joint = Joint(posterior.joint.over(sites).factors + unseen)
+    noise_names = [name for name in sites if name.startswith(LIKELIHOOD)]
+    particles = Particles(training=False)
+
+    def likelihoods(x: Tensor) -> Iterator[tuple[float, Distribution]]:
+        x = model.network.inputs(x, next(iter(joint.means().values())))
+        for weight, branch, count in predictive_branches(joint, draws, _DRAWS_TOGETHER):
+            # A likelihood's own weights are drawn once for all chunks of rows.
+            own = branch.over(noise_names).sample(count)
+            chunks = [outputs(branch, count, chunk) for chunk in x.split(rows_per_chunk(x[0]))]
+            for i, output in enumerate(torch.cat(chunks, 1)):
+                yield weight, model.network.distribution(model.values | {n: w[i] for n, w in own.items()}, output)
+
+    def outputs(branch: Joint, count: int, x: Tensor) -> Tensor:
+        def run(weights: dict[str, Tensor]) -> tuple[Tensor]:
+            return (model.network.outputs(model.values | weights, x, head),)
+
+        return particles.map(run, branch, sites, count)[0]
+
+    return lambda x: average(likelihoods(x))

@@ -1,0 +1,5 @@
+"""Networks as Pyro models."""
+
+from . import likelihoods
+
+__all__ = ["likelihoods"]

@@ -1,0 +1,71 @@
+"""Likelihoods: callables from a network's outputs to the distribution of its targets."""
+
+import math
+from collections.abc import Callable
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from ..settings import check_choice, check_count, check_number
+
+__all__ = ["Bernoulli", "Categorical", "Gaussian", "Likelihood", "Poisson", "as_likelihood"]
+
+Likelihood = Callable[[Tensor], Distribution]
+
+
+class Categorical(nn.Module):
+    """The outputs are logits, and the targets class numbers."""
+
+    def forward(self, outputs: Tensor) -> Distribution:
+        return dist.Categorical(logits=outputs, validate_args=False)
+
+
+class Bernoulli(nn.Module):
+    """Each output is the logit of a target that is 0 or 1."""
+
+    def forward(self, outputs: Tensor) -> Distribution:
+        return dist.Bernoulli(logits=outputs, validate_args=False)
+
+
+class Poisson(nn.Module):
+    """Each output is the log rate of a count."""
+
+    def forward(self, outputs: Tensor) -> Distribution:
+        return dist.Poisson(outputs.exp(), validate_args=False)
+
+
+class Gaussian(nn.Module):
+    """Each output is the mean of a target.
+
+    Args:
+        noise: the standard deviation. If unset it is learned, as `1000 ** noise_exponent`: the base lets
+            it cross orders of magnitude at a weight's learning rate.
+        outputs: how many outputs learn a noise of their own. By default they share one.
+    """
+
+    def __init__(self, noise: float | None = None, outputs: int = 1) -> None:
+        super().__init__()
+        check_number("noise", noise)
+        check_count("outputs", outputs)
+        self.noise = noise
+        if noise is None:
+            self.noise_exponent = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, outputs: Tensor) -> Distribution:
+        noise = self.noise or (math.log(1000) * self.noise_exponent).exp()
+        return dist.Normal(outputs, noise, validate_args=False)
+
+    def extra_repr(self) -> str:
+        return f"noise={self.noise}"
+
+
+_NAMED = {"categorical": Categorical, "bernoulli": Bernoulli, "gaussian": Gaussian, "poisson": Poisson}
+
+
+def as_likelihood(likelihood: str | Likelihood) -> Likelihood:
+    if callable(likelihood):
+        return likelihood
+    check_choice("likelihood", likelihood, _NAMED)
+    return _NAMED[likelihood]()
