@@ -14,6 +14,7 @@ from .guides.family import Block as Block
 from .guides.family import Family as Family
 from .guides.family import JointFamily as JointFamily
 from .guides.guide import Guide as Guide
+from .guides.kronecker import Kronecker as Kronecker
 from .guides.mean_field import MeanField as MeanField
 from .guides.mixture import Mixture as Mixture
 from .guides.scales import FullScale as FullScale

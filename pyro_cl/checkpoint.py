@@ -11,9 +11,9 @@ import torch
 from pyro.distributions import constraints
 from torch import Tensor
 
-from .effects.deferred import replace_tensors
 from .effects.posterior import Fit, Posterior
 from .effects.site import Site
+from .effects.stand_in import replace_tensors
 from .guides.family import Block
 from .settings import from_plain
 
@@ -123,7 +123,8 @@ def _restore_fit(stored: dict[str, Any], family: Any) -> Fit:
         for site in stored["sites"]
     )
     shape = sites[0].shape if len(sites) == 1 else (sum(site.shape.numel() for site in sites),)
-    ones = max(stored["module"].values(), key=lambda t: (t.is_floating_point(), t.numel())).new_ones(shape)
+    tensors = [value for value in stored["module"].values() if isinstance(value, Tensor)]
+    ones = max(tensors, key=lambda tensor: (tensor.is_floating_point(), tensor.numel())).new_ones(shape)
     with torch.random.fork_rng(devices=[]):
         module = family.build(Block(sites, 0 * ones, ones, ones))
     module.load_state_dict(stored["module"])

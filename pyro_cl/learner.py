@@ -10,11 +10,12 @@ from torch import Tensor
 from . import checkpoint
 from .data.examples import Examples, as_examples, as_tensor, check_finite
 from .data.stream import Task
-from .effects.deferred import replace_tensors
+from .effects.calls import Call, count_rows
 from .effects.isolation import isolated
 from .effects.posterior import Posterior
 from .effects.site import Patterns
-from .methods.episode import Call, Episode
+from .effects.stand_in import replace_tensors
+from .methods.episode import Episode
 from .methods.method import Method, Predictor, State
 from .models.net import BayesianNet
 from .models.prediction import Prediction
@@ -150,11 +151,9 @@ class Learner:
         return replace_tensors((args, dict(kwargs)), Tensor, lambda tensor: tensor.to(self.device))
 
     def _own_episode(self, call: Call) -> Episode:
-        lengths: list[int] = []
-        replace_tensors(call, Tensor, lambda tensor: lengths.extend(tensor.shape[:1]))
-        if lengths and not any(lengths):
+        rows = torch.arange(count_rows(call))
+        if not len(rows):
             raise ValueError("The task is empty: it needs at least one example.")
-        rows = torch.arange(max(lengths, default=1))
         return Episode(len(self.history), Examples(rows, rows), call=call, local=self.local, progress=self.progress)
 
     def _require_a_task(self) -> None:

@@ -1,7 +1,6 @@
 """KL divergences, and bounds on them, that need no sampling.
 
-Each function raises `NotImplementedError` where it has no closed form. A result is elementwise where both
-sides are, so that a mask or a gate per weight can apply to it.
+Each function raises `NotImplementedError` where it has no closed form.
 """
 
 import math
@@ -18,8 +17,12 @@ from torch.distributions import (
 )
 
 from .bound import matched_bound, variational_bound
+from .diagonal import DiagonalNormal, summed_kl
 from .gaussian import is_elementwise, value_shape, without_events
 from .joint import Factor, Joint
+from .kronecker import KroneckerNormal
+from .precision import as_matrix
+from .scale_mixture import ScaleMixture
 from .unconstrained import LogGamma, unconstrained
 
 __all__ = ["closed_divergence", "kl_bound"]
@@ -39,14 +42,15 @@ def kl_bound(q: Distribution, p: Distribution) -> Tensor:
     return closed_divergence(Joint([Factor(shapes, q)]), Joint([Factor(shapes, p)]), search=True).sum()
 
 
-def closed_divergence(q: Joint, p: Joint, search: bool) -> Tensor:
+def closed_divergence(q: Joint, p: Joint, search: bool, elementwise: bool = False) -> Tensor:
     """KL(q || p) for one group `q`, or its bound. Sites that `p` lacks contribute their negative entropy.
 
     With `search`, mixtures take the smaller of the matched bound and the variational one.
+    With `elementwise`, independent coordinates are not summed, so that a mask can apply to them.
     """
     gates = [group.gate for group in p.groups() if group.gate]
     if q.gate is None and not gates:
-        return _gateless(q, p)
+        return _gateless(q, p, elementwise)
     if len(gates) > 1 or len(p.names) < len(q.names):
         raise NotImplementedError
     gate_shapes = {gate.batch_shape for gate in (q.gate, *gates) if gate}
@@ -55,7 +59,7 @@ def closed_divergence(q: Joint, p: Joint, search: bool) -> Tensor:
     (gate_shape,) = gate_shapes
 
     def between(a: int, b: int) -> Tensor:
-        divergence = _gateless(q.component(a), p.component(b))
+        divergence = _gateless(q.component(a), p.component(b), bool(gate_shape))
         if gate_shape and divergence.shape[: len(gate_shape)] != gate_shape:
             raise NotImplementedError
         return divergence if divergence.shape == gate_shape else divergence.reshape(*gate_shape, -1).sum(-1)
@@ -73,16 +77,24 @@ def closed_divergence(q: Joint, p: Joint, search: bool) -> Tensor:
     return torch.minimum(bound, matched_bound(log_q, log_p, table.diagonal().movedim(-1, 0)))
 
 
-def _gateless(q: Joint, p: Joint) -> Tensor:
-    terms = [_factor(f, [piece for piece in p.factors if piece.shapes.keys() & f.shapes]) for f in q.factors]
+def _gateless(q: Joint, p: Joint, elementwise: bool) -> Tensor:
+    terms = [_factor(f, [part for part in p.factors if part.shapes.keys() & f.shapes], elementwise) for f in q.factors]
     return terms[0] if len(terms) == 1 else torch.stack([term.sum() for term in terms]).sum()
 
 
-def _factor(q: Factor, pieces: Sequence[Factor]) -> Tensor:
+def _factor(q: Factor, pieces: Sequence[Factor], elementwise: bool) -> Tensor:
     if any(piece.shapes.keys() - q.shapes.keys() for piece in pieces):
         raise NotImplementedError
     if len(pieces) == 1 and list(pieces[0].shapes) == list(q.shapes):
-        return _divergence(q.distribution, pieces[0].distribution)
+        sides = q.distribution, pieces[0].distribution
+        if not elementwise and isinstance(sides[0], Normal) and isinstance(sides[1], Normal):
+            return summed_kl(sides[0], sides[1])
+        return _divergence(*sides)
+    if isinstance(kronecker := q.distribution, KroneckerNormal) and kronecker.rows is kronecker.columns is None:
+        normals = [piece.distribution for name in q.shapes for piece in pieces if name in piece.shapes]
+        if len(normals) == len(q.shapes) and all(isinstance(normal, Normal) for normal in normals):
+            loc, variance = as_matrix([n.mean for n in normals]), as_matrix([n.variance for n in normals])
+            return summed_kl(kronecker.rotated, DiagonalNormal(loc, variance=variance))
     entropy = q.distribution.entropy()
     return -entropy.sum() + sum(_piece_cross_entropy(q, piece) for piece in pieces) if pieces else -entropy
 
@@ -98,6 +110,8 @@ def _piece_cross_entropy(q: Factor, piece: Factor) -> Tensor:
 
 def _divergence(q: Distribution, p: Distribution) -> Tensor:
     q, shape = without_events(q), value_shape(p)
+    if isinstance(q, Normal) and isinstance(p, ScaleMixture):
+        return p.divergence_bound(q)
     if isinstance(q, Normal) and isinstance(p, MultivariateNormal | LowRankMultivariateNormal):
         scale = q.scale.reshape(shape).diag_embed()
         q = MultivariateNormal(q.loc.reshape(shape), scale_tril=scale, validate_args=False)

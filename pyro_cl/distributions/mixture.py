@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints
 
+from .diagonal import DiagonalNormal, blend
 from .gaussian import is_elementwise, value_shape
 
 __all__ = ["MixtureDistribution"]
@@ -90,9 +91,11 @@ class MixtureDistribution(dist.TorchDistribution):
         """Algorithm 1's draw given its gate y, which is exactly N(sum y_k mu_k, sum y_k^2 sigma_k^2)."""
         loc = self._blend(gate, [component.mean for component in self.components])
         variance = self._blend(gate.square(), [component.variance for component in self.components])
-        return dist.Normal(loc, variance.sqrt(), validate_args=False)
+        return DiagonalNormal(loc, variance=variance)
 
     def _blend(self, gate: Tensor, values: Tensor | Sequence[Tensor]) -> Tensor:
+        if gate.dim() == 1:
+            return blend(gate, list(values))
         weights = gate.view(gate.shape + (1,) * self.event_dim).unbind(0)
         total = weights[0] * values[0]
         for weight, value in zip(weights[1:], values[1:], strict=True):

@@ -1,10 +1,10 @@
-"""Local reparameterisation (Kingma et al. 2015): draw a layer's output instead of its weights.
+"""Local reparameterisation (Kingma et al. 2015): draw a layer's output in place of its weights.
 
-The network gets a `Deferred` tensor in place of each weight. A linear or convolutional layer that is the
-first to touch it draws its output from the weight's moments. Any other use draws the weight itself.
+A linear or convolutional layer that is the first to touch a weight draws its output from the weight's
+moments. Any other use draws the weight itself.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -13,22 +13,30 @@ from torch.distributions import Normal
 from torch.nn import functional
 
 from ..distributions.joint import Factor
+from ..distributions.kronecker import KroneckerNormal
+from .half_precision import product_dtype
+from .stand_in import Layer, Owner, ReusedWeight, StandIn, plain
 
-__all__ = ["CONVOLUTIONS", "Deferred", "ReusedWeight", "can_defer", "defer", "replace_tensors"]
+__all__ = ["can_defer", "defer"]
 
-CONVOLUTIONS = functional.conv1d, functional.conv2d, functional.conv3d
 _LEAST_VARIANCE = 1e-20  # The square root has no gradient at 0, which an all-zero input gives.
 
 
-class ReusedWeight(Exception):
-    """A weight was used again after its layer's output had been drawn, so the two uses cannot agree."""
+def can_defer(factor: Factor) -> bool:
+    is_diagonal = isinstance(factor.distribution, Normal) and len(factor.shapes) == 1
+    return is_diagonal or isinstance(factor.distribution, KroneckerNormal)
 
 
-class _Draw:
-    """One particle's draw of a factor, not yet made."""
+def defer(factor: Factor, training: bool) -> dict[str, Tensor]:
+    """Stand-ins for one particle's draw of `factor`."""
+    draw = (_KroneckerDraw if isinstance(factor.distribution, KroneckerNormal) else _Draw)(factor, training)
+    return {name: draw.stand_in(name) for name in factor.shapes}
 
+
+class _Draw(Owner):
     def __init__(self, factor: Factor, training: bool) -> None:
         self.factor, self.training = factor, training
+        self.q: Any = factor.distribution
         self.values: dict[str, Tensor] | None = None
         self.spent = False
 
@@ -40,78 +48,62 @@ class _Draw:
         if self.spent:
             raise ReusedWeight(*self.factor.shapes)
         if self.values is None:
-            q: Any = self.factor.distribution
-            self.values = self.factor.split(torch.addcmul(q.loc, q.scale, self.noise(q.loc.shape, q.loc)))
+            self.values = self.factor.split(self.draw())
         return self.values[name]
 
-    @staticmethod
-    def noise(shape: torch.Size, like: Tensor) -> Tensor:
-        return torch.randn(shape, dtype=like.dtype, device=like.device)
+    def draw(self) -> Tensor:
+        return _perturb(self.q.loc, self.q.scale, self.q.loc.shape)
 
-    def output_noise(self, like: Tensor) -> Tensor:
+    def layer(self, func: Layer, x: Tensor, weight: StandIn, bias: Any, *options: Any) -> Tensor | None:
+        # The steps of a sequence must see one draw, as must the pixels of an image. Training a convolution
+        # gives that up for far less noise in its gradient; a prediction does not.
+        if not (self.is_untouched and (x.dim() == 2 if func is functional.linear else self.training)):
+            return None
+        owner = getattr(bias, "owner", None)
+        if type(owner) is _Draw and owner.is_untouched:
+            owner.spent = True
+            bias, bias_variance = owner.q.mean, owner.q.variance
+        else:
+            bias, bias_variance = plain(bias), self.q.loc.new_full(self.q.loc.shape[:1], _LEAST_VARIANCE)
+        self.spent = True
+        dtype = product_dtype(x, self.q.mean) if func is functional.linear else x.dtype
+        inputs, bias = x.to(dtype), bias if bias is None else bias.to(dtype)
+        mean = func(inputs, self.q.mean.to(dtype), bias, *options)
+        variance = func(inputs * inputs, self.q.variance.to(dtype), bias_variance.to(dtype), *options)
+        return self.output(mean, variance).to(x.dtype)
+
+    def output(self, mean: Tensor, variance: Tensor) -> Tensor:
         # A prediction is about each row alone, so the rows can share noise. Gradients gain from their own.
-        return self.noise(like.shape if self.training else like.shape[1:], like)
+        return _perturb(mean, variance.sqrt(), mean.shape if self.training else mean.shape[1:])
 
 
-class Deferred(Tensor):
-    """Stands in for a weight. It is empty, so code that gets round `__torch_function__` fails loudly."""
+class _KroneckerDraw(_Draw):
+    """The same in the rotated basis, where the weights are independent."""
 
-    draw: _Draw
-    site: str
+    def draw(self) -> Tensor:
+        rotated = self.q.rotated
+        return self.q.from_basis(_perturb(rotated.loc, rotated.scale, rotated.loc.shape))
 
-    @classmethod
-    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not kwargs and _is_local(func, args):
-            return _draw_output(func, *args)
-        args, kwargs = replace_tensors((args, kwargs or {}), cls, lambda weight: weight.draw.value(weight.site))
-        return func(*args, **kwargs)
-
-
-def can_defer(factor: Factor) -> bool:
-    return isinstance(factor.distribution, Normal) and len(factor.shapes) == 1
-
-
-def defer(factor: Factor, training: bool) -> dict[str, Tensor]:
-    draw, weights = _Draw(factor, training), {}
-    for name in factor.shapes:
-        weight = weights[name] = Deferred()
-        weight.draw, weight.site = draw, name
-    return dict(weights)
+    def layer(self, func: Layer, x: Tensor, weight: StandIn, bias: Any, *options: Any) -> Tensor | None:
+        q, has_own_bias = self.q, getattr(bias, "owner", None) is self
+        # Rotating every patch of an image costs far more than drawing a kernel.
+        if not (self.is_untouched and func is functional.linear and x.dim() == 2 and has_own_bias == q.bias):
+            return None
+        self.spent = True
+        dtype = product_dtype(x, q.rotated.mean)
+        inputs = functional.pad(x.to(dtype), (0, 1), value=1.0) if q.bias else x.to(dtype)
+        inputs = inputs if q.columns is None else inputs @ _cast(q.columns, dtype)
+        variance = (inputs * inputs) @ q.rotated.variance.to(dtype).T + _LEAST_VARIANCE
+        output = self.output(inputs @ q.rotated.mean.to(dtype).T, variance)
+        output = (output if q.rows is None else output @ _cast(q.rows, dtype).T).to(x.dtype)
+        return output if q.bias or bias is None else output + plain(bias)
 
 
-def replace_tensors(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """`value` with each instance of `kind` in its lists, tuples and dictionaries replaced."""
-    if isinstance(value, kind):
-        return replace(value)
-    if type(value) in (list, tuple):
-        return type(value)(replace_tensors(item, kind, replace) for item in value)
-    if type(value) is dict:
-        return {key: replace_tensors(item, kind, replace) for key, item in value.items()}
-    return value
+def _perturb(mean: Tensor, scale: Tensor, shape: torch.Size) -> Tensor:
+    noise = torch.randn(shape, dtype=torch.promote_types(mean.dtype, torch.float32), device=mean.device)
+    return torch.addcmul(mean, scale, noise.to(mean.dtype))
 
 
-def _is_local(func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    if len(args) < 3 or not isinstance(args[1], Deferred) or isinstance(args[0], Deferred):
-        return False
-    draw = args[1].draw
-    # The steps of a sequence must see one draw, as must the pixels of an image. Training a convolution
-    # gives that up for far less noise in its gradient; a prediction does not.
-    fits = args[0].dim() == 2 if func is functional.linear else func in CONVOLUTIONS and draw.training
-    return fits and draw.is_untouched
-
-
-def _draw_output(func: Callable[..., Tensor], x: Tensor, weight: Deferred, bias: Any, *options: Any) -> Tensor:
-    bias_mean, bias_variance = bias, None
-    if isinstance(bias, Deferred) and bias.draw.is_untouched:
-        bias_mean, bias_variance = _spend(bias)
-    mean, variance = _spend(weight)
-    if bias_variance is None:
-        bias_variance = variance.new_full(variance.shape[:1], _LEAST_VARIANCE)
-    output = func(x, mean, bias_mean, *options)
-    spread = func(x * x, variance, bias_variance, *options).sqrt()
-    return torch.addcmul(output, spread, weight.draw.output_noise(output))
-
-
-def _spend(weight: Deferred) -> tuple[Tensor, Tensor]:
-    weight.draw.spent = True
-    return weight.draw.factor.distribution.mean, weight.draw.factor.distribution.variance
+@functools.lru_cache(maxsize=32)
+def _cast(basis: Tensor, dtype: torch.dtype) -> Tensor:
+    return basis.to(dtype)

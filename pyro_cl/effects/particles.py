@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..distributions.joint import Joint
-from .deferred import ReusedWeight, can_defer, defer
+from .deferred import can_defer, defer
 from .site import Site
+from .stand_in import ReusedWeight
 
 __all__ = ["Particles"]
 

@@ -10,7 +10,7 @@ from torch.distributions import Transform, biject_to, constraints
 
 from ..distributions.unconstrained import is_real
 
-__all__ = ["HINT", "Hint", "Patterns", "Site", "matching"]
+__all__ = ["HINT", "Hint", "Patterns", "Site", "by_layer", "matching"]
 
 Patterns = str | Iterable[str]
 
@@ -50,6 +50,14 @@ class Site:
     @cached_property
     def is_real(self) -> bool:
         return is_real(self.support)
+
+
+def by_layer(sites: Iterable[Site]) -> list[tuple[Site, ...]]:
+    """Each layer's weight with its bias, and every other site alone."""
+    blocks: dict[tuple[bool, str], list[Site]] = {}
+    for site in sites:
+        blocks.setdefault((False, site.name) if site.layer is None else (True, site.layer), []).append(site)
+    return [tuple(sorted(block, key=lambda site: -len(site.shape))) for block in blocks.values()]
 
 
 def matching(patterns: Patterns, names: Iterable[str], kind: str) -> list[str]:

@@ -26,11 +26,18 @@ _VAGUE = 10.0
 
 @dataclass(frozen=True)
 class Start:
-    """A site's first unconstrained value, and how far from it other plausible values lie."""
+    """A site's first unconstrained value, and how far from it other plausible values lie.
+
+    Only a network's weight has a `prior_scale`.
+    """
 
     loc: Tensor
     spread: Tensor
-    is_weight: bool = False
+    prior_scale: Tensor | None = None
+
+    @property
+    def is_weight(self) -> bool:
+        return self.prior_scale is not None
 
 
 class Survey(SiteHandler):
@@ -70,7 +77,7 @@ class Survey(SiteHandler):
             self.carried.add(name)
             self.starts[name] = _carried_start(prior, hint is not None)
         elif hint:
-            self.starts[name] = Start(hint.start, hint.start.std(correction=0).expand(shape), is_weight=True)
+            self.starts[name] = Start(hint.start, hint.start.std(correction=0).expand(shape), prior.stddev)
         else:
             self.starts[name] = _prior_start(prior, site)
         msg["value"] = site.transform(select(self.starts[name].loc, self.subsample(msg, site)))
@@ -154,7 +161,8 @@ def _carried_start(prior: Member, is_weight: bool) -> Start:
         mean, stddev = factor.distribution.mean, factor.distribution.stddev
     except NotImplementedError:
         stddev, mean = torch.std_mean(factor.distribution.sample(torch.Size([1000])), 0)
-    return Start(mean.reshape(prior.site.shape), stddev.reshape(prior.site.shape), is_weight)
+    stddev = stddev.reshape(prior.site.shape)
+    return Start(mean.reshape(prior.site.shape), stddev, stddev if is_weight else None)
 
 
 class _Probe(SiteHandler):

@@ -12,7 +12,9 @@ from torch.distributions import Distribution
 from ..distributions.joint import Joint
 from ..effects.member import Member
 from ..effects.particles import Particles
+from ..effects.plates import Message
 from ..effects.prior import Model
+from ..effects.site import HINT
 from ..effects.substitution import Substitution
 from ..guides.guide import Guide, missing_site
 from ..settings import check_choice, check_count, check_number
@@ -117,6 +119,10 @@ class BoundELBO(ELBO):
         raise NotImplementedError("BoundELBO makes no traces.")
 
 
+def _is_fixed(msg: Message) -> bool:
+    return isinstance(msg["fn"], Member) or HINT in msg["infer"]
+
+
 class _Particle:
     """One run of the model: its log likelihood, then the part of each KL that only a run can score.
 
@@ -139,7 +145,7 @@ class _Particle:
         self.run = run
         # The guide saw its carried sites under a fixed prior. Under any other, assume nothing.
         varying = self.guide.dependent | self.guide.carried | run.subsamples.keys()
-        self.scored = [n for n, msg in run.latents.items() if n in varying and not isinstance(msg["fn"], Member)]
+        self.scored = [n for n, msg in run.latents.items() if n in varying and not _is_fixed(msg)]
         scores = {name: -run.log_prior(name, self.dtype) for name in self.scored}
         for group in self.q.groups() if run.subsamples else []:
             if group.is_elementwise and (name := group.names[0]) in scores.keys() & run.subsamples.keys():

@@ -28,16 +28,18 @@ def divergences(
     search = sum(shape.numel() for factor in q.factors for shape in factor.shapes.values()) <= _MOST_SEARCHED
     for groups, prior in _parts(q, p):
         part = Joint(factor for group in groups for factor in group.factors)
+        weights = [_weight(run.latents[name]) for name in part.names if name in run.latents]
+        is_uneven = any(isinstance(weight, Tensor) and weight.dim() for weight in weights)
         term = None
         if closed and len(groups) == 1:
             try:
-                term = closed_divergence(part, prior, search)
+                term = closed_divergence(part, prior, search, is_uneven)
             except NotImplementedError:
                 term = None
         is_sampled = term is None or not in_run.isdisjoint(part.names)
         if term is None:
             term = sampled_divergence(part, prior, particles, balanced)
-        yield part.names, _weigh(term, part.names, run), is_sampled
+        yield part.names, _weigh(term, part.names, run, weights, is_uneven), is_sampled
 
 
 def _prior(q: Joint, run: Substitution, in_run: set[str]) -> Joint:
@@ -70,10 +72,9 @@ def _parts(q: Joint, p: Joint) -> list[tuple[list[Joint], Joint]]:
     return list(parts.values())
 
 
-def _weigh(term: Tensor, names: list[str], run: Substitution) -> Tensor:
+def _weigh(term: Tensor, names: list[str], run: Substitution, weights: list[Any], is_uneven: bool) -> Tensor:
     """Apply the model's `scale` and `mask`, and sum."""
-    weights = [_weight(run.latents[name]) for name in names if name in run.latents]
-    if not any(isinstance(weight, Tensor) and weight.dim() for weight in weights):
+    if not is_uneven:
         if all(abs(weight - weights[0]) <= 1e-6 * abs(weight) for weight in weights[1:]):
             return term.sum() if not weights or _is_one(weights[0]) else weights[0] * term.sum()
     elif len(names) == 1 and names[0] not in run.subsamples:

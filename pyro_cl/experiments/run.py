@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .. import checkpoint
 from ..data.stream import SCENARIOS, Stream
-from ..effects.deferred import replace_tensors
 from ..effects.posterior import Posterior
+from ..effects.stand_in import replace_tensors
 from ..learner import Learner
 from ..methods.method import Method
 from ..models.net import BayesianNet

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ..distributions.precision import as_matrix
 from ..effects.site import Site
 from ..settings import Settings
 
@@ -23,6 +24,7 @@ class Block:
         spread: how far apart the components of a mixture may start.
         previous: the last task's posterior over these sites, if it covered them as one block too.
         fits: gives that many separate maximum-likelihood fits, stacked. Only a first task has it.
+        is_weight: whether the sites are a network's weights.
     """
 
     sites: tuple[Site, ...]
@@ -31,6 +33,12 @@ class Block:
     spread: Tensor
     previous: Distribution | None = None
     fits: Callable[[int], Tensor] | None = None
+    is_weight: bool = False
+
+    def matrix(self, value: Tensor) -> Tensor:
+        """One of the block's tensors for a layer: a row for each output, with the bias as a last column."""
+        parts = value.flatten().split([site.shape.numel() for site in self.sites])
+        return as_matrix([part.view(site.shape) for part, site in zip(parts, self.sites, strict=True)])
 
 
 class Family(Settings):

@@ -1,6 +1,5 @@
 """A guide for any Pyro model."""
 
-import copy
 import functools
 import itertools
 import uuid
@@ -13,22 +12,23 @@ from torch import Tensor, nn
 
 from ..distributions.gaussian import value_shape
 from ..distributions.joint import MOST_BRANCHES, Joint
+from ..effects.calls import count_rows, rows_per_chunk, select_rows
 from ..effects.member import Offer
 from ..effects.plates import Message
-from ..effects.posterior import Fit, Posterior, joint_of
+from ..effects.posterior import Posterior, joint_of
 from ..effects.prior import Model
 from ..effects.site import Patterns, Site, matching
-from ..effects.survey import Start, survey
+from ..effects.survey import survey
 from ..settings import check_number
 from .auto import as_family
-from .family import Block
+from .builder import Builder
+from .kronecker import Rotated
 from .mean_field import MeanField
+from .natural import NaturalVariances
 from .starts import Batches, maximum_likelihood_fits
 
 __all__ = ["Guide"]
 
-_WEIGHT_SCALE, _WEIGHT_JITTER = 0.01, 0.1
-_LATENT_SCALE = 0.1
 _FIT_STEPS = 200
 
 
@@ -85,14 +85,14 @@ class Guide(nn.Module):
         # A carried site that this task skips must still follow the sites that it is correlated with.
         touched = [site for fit in previous.fits if fit not in self.kept for site in fit.sites]
         self.sites = {site.name: site for site in touched if site.name in carried} | found.sites
-        skipped = {name: _start_at(previous, name) for name in self.sites.keys() - found.sites.keys()}
         steps = batches or (lambda: itertools.repeat(call, _FIT_STEPS))
         fits = functools.cache(lambda count: maximum_likelihood_fits(model, found, steps, count))
-        builder = _Builder(self.family, found.starts | skipped, previous, set(carried), init_scale)
+        self.builder = Builder(self.family, found.starts, previous, carried, init_scale)
         blocks = self.family.partition(list(self.sites.values()))
-        self.fits = [builder.fit(sites, None if carried else fits) for sites in blocks]
+        self.fits = [self.builder.fit(sites, None if carried else fits) for sites in blocks]
         self.blocks = nn.ModuleList(fit.module for fit in self.fits)
         self.family.tie(list(self.blocks))
+        self.needs_curvature = any(isinstance(module, Rotated) for module in self.modules())
         self._check()
 
     def _check(self) -> None:
@@ -117,7 +117,27 @@ class Guide(nn.Module):
 
     def posterior(self) -> Posterior:
         """A frozen copy, which also holds the carried sites that this task did not use."""
+        if self.needs_curvature:
+            raise ValueError("A Kronecker guide is no posterior until it has seen the task: call guide.consolidate(x, y).")
         return Posterior([fit.frozen() for fit in self.fits] + self.kept, self.local)
+
+    def consolidate(self, *args: Any, curvature_weight: float = 1.0, smoothing: float = 0.0, **kwargs: Any) -> None:
+        """Give Kronecker layers the precision prior + `curvature_weight` x Fisher, from all of a task's data.
+
+        The other arguments are the model's. Other families need no such pass, and ignore it.
+        """
+        check_number("curvature_weight", curvature_weight)
+        if not any(isinstance(module, Rotated) for module in self.modules()):
+            return
+        call = args, kwargs
+        step = min(rows_per_chunk(arg[0]) for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor) and arg.dim())
+        chunks = torch.arange(count_rows(call)).split(step)
+        variances = self.natural_variances(lambda module: isinstance(module, Rotated))
+        variances.consolidate(lambda: (select_rows(call, rows) for rows in chunks), curvature_weight, smoothing)
+        self.needs_curvature = False
+
+    def natural_variances(self, chosen: Callable[[nn.Module], bool]) -> NaturalVariances:
+        return NaturalVariances(self.run_model, self.fits, self.builder.prior_precisions, chosen)
 
     def anneal(self, fraction: float) -> None:
         """Set annealed temperatures to where they are after this fraction of the task's steps."""
@@ -164,47 +184,3 @@ class _Proposal(Offer):
 
     def observed(self, msg: Message) -> None:
         msg["stop"] = True
-
-
-def _start_at(posterior: Posterior, name: str) -> Start:
-    (factor,) = posterior.joint.over([name]).factors
-    return Start(*(factor.split(moment)[name] for moment in (factor.distribution.mean, factor.distribution.stddev)))
-
-
-class _Builder:
-    """Starts each block from the last task's module where it can, and otherwise from moments."""
-
-    def __init__(
-        self, family: Any, starts: Mapping[str, Start], previous: Posterior, carried: set[str], scale: float | None
-    ) -> None:
-        self.family, self.starts, self.previous, self.carried, self.scale = family, starts, previous, carried, scale
-
-    def fit(self, sites: tuple[Site, ...], fits: Callable[[int], Mapping[str, Tensor]] | None) -> Fit:
-        names = [site.name for site in sites]
-        is_carried = self.carried.issuperset(names)
-        same = [fit for fit in self.previous.fits if is_carried and [site.name for site in fit.sites] == names]
-        if same and same[0].family.describe() == self.family.describe():
-            return Fit(sites, self.family, copy.deepcopy(same[0].module).requires_grad_(True))
-
-        def join(parts: Sequence[Tensor], lead: int = 0) -> Tensor:
-            flat = [part.reshape(*part.shape[:lead], -1) for part in parts]
-            return parts[0].detach() if len(parts) == 1 else torch.cat(flat, -1).detach()
-
-        earlier = self.previous.joint.over(names).factors if is_carried else []
-        block = Block(
-            sites,
-            *(join(parts) for parts in zip(*map(self._moments, names), strict=True)),
-            previous=earlier[0].distribution if len(earlier) == 1 and list(earlier[0].shapes) == names else None,
-            fits=(lambda count: join([fits(count)[name] for name in names], 1)) if fits else None,
-        )
-        return Fit(sites, self.family, self.family.build(block))
-
-    def _moments(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
-        """A block's `loc`, `scale` and `spread` for one site."""
-        start = self.starts[name]
-        if name in self.carried:
-            return start.loc, start.spread, start.spread * (_WEIGHT_JITTER if start.is_weight else 1.0)
-        if start.is_weight:
-            return start.loc, torch.full_like(start.loc, self.scale or _WEIGHT_SCALE), _WEIGHT_JITTER * start.spread
-        scale = torch.full_like(start.loc, self.scale) if self.scale else start.spread.clamp(max=_LATENT_SCALE)
-        return start.loc, scale, start.spread

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
-import pyro.distributions as dist
 from torch import Tensor, nn
 
+from ..distributions.diagonal import DiagonalNormal
+from ..distributions.precision import Precision, as_matrix
 from .family import Block, Family
 from .scales import FullScale, Scale
 
@@ -33,5 +34,11 @@ class Diagonal(nn.Module):
         super().__init__()
         self.loc, self.scale = nn.Parameter(loc.clone()), scale
 
-    def forward(self) -> dist.Normal:
-        return dist.Normal(self.loc, self.scale() + LEAST_SCALE, validate_args=False)
+    def forward(self) -> DiagonalNormal:
+        return DiagonalNormal(self.loc, self.scale() + LEAST_SCALE)
+
+    def precision(self, names: tuple[str, ...]) -> Precision:
+        return Precision(names, as_matrix([self().precision.detach()]))
+
+    def set_precision(self, precision: Precision) -> None:
+        self.scale.get_parameter("log_scale").detach().copy_(-precision.values.log().view_as(self.loc) / 2)

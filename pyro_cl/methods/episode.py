@@ -2,20 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..data.examples import Examples
+from ..effects.calls import Call, rows_per_chunk
 from ..effects.site import Patterns
 
-__all__ = ["Call", "Episode"]
+__all__ = ["Episode"]
 
-Call = tuple[tuple[Any, ...], Mapping[str, Any]]
-"""A model's positional and keyword arguments."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +24,7 @@ class Episode:
         number: how many tasks came before.
         examples, head: the data of a `BayesianNet`.
         call, local: the arguments of any other model, and its sites that belong to one task.
+        earlier: the examples and heads of the tasks before, for a method that `replays` them.
         log: the training loop adds a row to it every few steps.
     """
 
@@ -34,12 +33,18 @@ class Episode:
     head: int = 0
     call: Call | None = None
     local: Patterns | None = None
+    earlier: tuple[tuple[Examples, int], ...] = ()
     progress: bool = False
     log: list[dict[str, float]] = field(default_factory=list)
 
     @property
     def size(self) -> int:
         return len(self.examples)
+
+    def chunks(self, most: int | None = None) -> list[Tensor]:
+        """Row numbers for a pass that takes no steps: all of them, or a random `most`."""
+        rows = torch.randperm(self.size, device=self.examples.y.device)[:most]
+        return list(rows.split(rows_per_chunk(self.examples.batch(slice(1))[0])))
 
     def steps_per_epoch(self, batch_size: int | None) -> int:
         return math.ceil(self.size / (batch_size or self.size))

@@ -44,6 +44,8 @@ def descend(
     make: Callable[..., torch.optim.Optimizer] = torch.optim.Adam if optimizer == "adam" else torch.optim.SGD
     stepper = make([{"params": group} for group in by_rate.values()], lr=lr, fused=True)
     window: list[Any] = []
+    # Freeing one large block tells glibc to keep a step's memory, instead of faulting it in again every step.
+    torch.empty(31 * 2**20, dtype=torch.uint8)
     with progress_bar(episode, steps) as bar:
         for step, loss in zip(itertools.count(), losses):
             decay = (1 + math.cos(math.pi * step / steps)) / 2 if schedule == "cosine" else 1.0

@@ -11,17 +11,16 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..effects.deferred import replace_tensors
+from ..effects.calls import Call
 from ..effects.plates import Message
 from ..effects.posterior import Posterior
 from ..effects.prior import Model
 from ..effects.substitution import Substitution
 from ..effects.survey import is_data
 from ..models.prediction import Prediction, average
-from .episode import Call
 from .predictive import predictive_branches
 
-__all__ = ["ScaledData", "minibatch", "point_parameters", "predict"]
+__all__ = ["ScaledData", "point_parameters", "predict"]
 
 
 @contextmanager
@@ -50,15 +49,6 @@ def point_parameters(
             for name, (value, grad) in originals.items():
                 leaves[name].detach().copy_(value)
                 leaves[name].grad = grad
-
-
-def minibatch(call: Call, rows: Tensor, size: int) -> Call:
-    """`call` with every tensor that has `size` rows cut down to `rows`."""
-
-    def cut(tensor: Tensor) -> Tensor:
-        return tensor[rows.to(tensor.device)] if tensor.dim() and len(tensor) == size else tensor
-
-    return replace_tensors((call[0], dict(call[1])), Tensor, cut)
 
 
 class ScaledData(Messenger):

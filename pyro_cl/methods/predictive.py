@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from ..distributions.joint import Factor, Joint
+from ..effects.calls import rows_per_chunk
 from ..effects.particles import Particles
 from ..effects.posterior import Posterior
 from ..models.net import BayesianNet
@@ -15,14 +16,9 @@ from ..models.network import LIKELIHOOD
 from ..models.prediction import average
 from .method import Predictor
 
-__all__ = ["posterior_predictor", "predictive_branches", "rows_per_chunk"]
+__all__ = ["posterior_predictor", "predictive_branches"]
 
 _DRAWS_TOGETHER = 10
-
-
-def rows_per_chunk(row: Tensor) -> int:
-    """How many inputs like `row` to put through a network at once."""
-    return max(16, min(1024, 800_000 // max(1, row.numel())))
 
 
 def predictive_branches(joint: Joint, draws: int, together: int) -> Iterator[tuple[float, Joint, int]]:

@@ -7,6 +7,7 @@ from typing import Any
 import pyro
 from torch import Tensor
 
+from ..effects.calls import Call
 from ..effects.posterior import Posterior
 from ..effects.prior import Model
 from ..elbo.bound import BoundELBO
@@ -17,7 +18,8 @@ from ..guides.mean_field import Diagonal
 from ..guides.mixture import Mixture
 from ..models.net import BayesianNet
 from ..settings import check_choice, check_count, check_number
-from .episode import Call, Episode
+from .curvature_schedule import CurvatureSchedule
+from .episode import Episode
 from .method import Method, Predictor, State
 from .predictive import posterior_predictor
 
@@ -99,6 +101,7 @@ class VariationalMethod(Method):
         guide: Guide,
         episode: Episode,
         rates: Mapping[Tensor, Tensor | float] | None = None,
+        variances: CurvatureSchedule | None = None,
     ) -> State:
         """Fit `guide` and the point estimates of `bound`, where `model` is `bound` under some prior."""
         elbo, steps = self.elbo(), self.steps(episode)
@@ -106,13 +109,18 @@ class VariationalMethod(Method):
         def losses() -> Iterator[Terms]:
             for step, call in enumerate(self.calls(episode)):
                 guide.anneal(step / max(1, steps - 1))
+                if variances:
+                    variances.before_step(step)
                 yield elbo.evaluate(model, guide, *call)
 
         scales = [p for m in guide.modules() if isinstance(m, Diagonal) for p in m.scale.parameters()]
         rates = dict.fromkeys(scales, self.scale_rate or 1.0) | dict(rates or {})
         points = [value for value in bound.values.values() if value.requires_grad]
         with pyro.validation_enabled(False):  # The learner has checked the whole task.
-            self.descend([*guide.parameters(), *points], losses(), episode, rates)
+            learned = [parameter for parameter in guide.parameters() if parameter.requires_grad]
+            self.descend([*learned, *points], losses(), episode, rates)
+            if variances:
+                variances.after_task()
         posterior = guide.posterior()
         weights = {name: value.detach() for name, value in bound.values.items() if name not in posterior}
         return {"weights": weights, "posterior": posterior}

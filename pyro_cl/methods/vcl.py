@@ -1,20 +1,26 @@
 """Variational continual learning (Nguyen et al. 2018), with any guide family."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 import pyro
 
+from ..effects.calls import Call, select_rows
 from ..effects.posterior import Posterior
 from ..effects.prior import Model, local_sites, with_prior
 from ..effects.survey import survey
 from ..elbo.bound import BoundELBO
 from ..elbo.terms import Terms
 from ..guides.guide import Guide
+from ..guides.kronecker import Kronecker
+from ..guides.mean_field import MeanField
+from ..guides.mixture import Mixture
 from ..models.net import BayesianNet
+from ..settings import check_choice, check_number
 from . import own_model
-from .episode import Call, Episode
+from .curvature_schedule import CurvatureSchedule
+from .episode import Episode
 from .method import Predictor, State
 from .quasi_newton import converge
 from .variational import VariationalMethod
@@ -31,15 +37,46 @@ class VCL(VariationalMethod):
 
     A user's own model is fitted untempered, and by default to convergence with `optimizer="lbfgs"`,
     where `epochs` caps the steps.
+
+    Args:
+        variances: "learned" by gradient steps, or for a network "natural": prior precision + curvature.
+        curvature_weight: a factor on that curvature, beyond the 1 / `kl_weight` that the ELBO implies.
+            Above 1, it holds old tasks more firmly than any one ELBO would.
+        smoothing: how much of a classifier's label distribution is made uniform when curvature is measured.
     """
 
+    _: KW_ONLY
+    variances: str | None = None
+    curvature_weight: float | None = None
+    smoothing: float | None = None
+
     optimizers: ClassVar[tuple[str, ...]] = ("adam", "sgd", "lbfgs")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("variances", self.variances, ["learned", "natural"])
+        check_number("curvature_weight", self.curvature_weight)
+        check_number("smoothing", self.smoothing, zero=True, below=1)
+        if self.variances == "natural" and not self._takes_curvature:
+            raise ValueError("variances='natural' needs Kronecker, or MeanField with FullScale, or a mixture of them.")
+        if self.kl_weight == 0 and (self.variances == "natural" or isinstance(self._base, Kronecker)):
+            raise ValueError("Variances from curvature need a kl_weight above 0.")
+
+    @property
+    def _base(self) -> Any:
+        return self.family.base if isinstance(self.family, Mixture) else self.family
+
+    @property
+    def _takes_curvature(self) -> bool:
+        return isinstance(self._base, Kronecker) or self._base == MeanField()
 
     def check(self, model: Any, tasks: int | None) -> None:
         if isinstance(model, BayesianNet):
             super().check(model, tasks)
         elif not callable(model):
             raise ValueError(f"The model must be a Pyro model or a cl.BayesianNet, not {model!r}.")
+        elif self.variances == "natural":
+            raise ValueError("variances='natural' is for a BayesianNet. Your own model's are fitted to convergence.")
         is_drawn = getattr(self.family, "estimator", "exact") != "exact"
         if self.optimizer == "lbfgs" and (isinstance(model, BayesianNet) or is_drawn):
             raise ValueError("optimizer='lbfgs' is for your own small models, and for mixtures with estimator='exact'.")
@@ -52,7 +89,11 @@ class VCL(VariationalMethod):
     def defaults(self, model: Any, episode: Episode) -> dict[str, Any]:
         if episode.call is not None:
             return self._own_defaults(model, episode, episode.call)
-        return super().defaults(model, episode) | {"kl": "bound"}
+        defaults = super().defaults(model, episode) | {"kl": "bound", "variances": "learned"}
+        defaults |= {"curvature_weight": 3.0, "smoothing": 0.0}
+        if isinstance(self._base, Kronecker):
+            defaults |= {"variances": "natural", "kl_weight": 0.1, "lr": 3e-3}
+        return defaults
 
     def _own_defaults(self, model: Model, episode: Episode, call: Call) -> dict[str, Any]:
         guide = Guide(model, None, *call)
@@ -79,7 +120,11 @@ class VCL(VariationalMethod):
             return self._update_own(model, state, episode, episode.call)
         bound = self.bind(model, state, episode)
         prior = with_prior(bound, state["posterior"])
-        return self.fit_network(bound, prior, self.guide(prior, episode), episode)
+        guide, variances = self.guide(prior, episode), None
+        if self.variances == "natural" or guide.needs_curvature:
+            weight = float(self.curvature_weight or 1.0) / float(self.kl_weight or 1.0)
+            variances = CurvatureSchedule(guide, episode, weight, self.smoothing or 0.0, self.variances == "natural")
+        return self.fit_network(bound, prior, guide, episode, variances=variances)
 
     def _update_own(self, model: Model, state: State, episode: Episode, call: Call) -> State:
         prior = with_prior(model, state["posterior"])
@@ -107,7 +152,7 @@ class VCL(VariationalMethod):
                 yield elbo.evaluate(model, guide, *call)
             else:
                 scaled = own_model.ScaledData(len(rows), episode.size)(model)
-                yield elbo.evaluate(scaled, guide, *own_model.minibatch(call, rows, episode.size))
+                yield elbo.evaluate(scaled, guide, *select_rows(call, rows))
 
     def predictor(self, model: Any, state: State, head: int, draws: int) -> Predictor:
         if isinstance(model, BayesianNet):

@@ -13,8 +13,10 @@ from pyro import poutine
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from ..effects.deferred import Deferred
+from ..distributions.diagonal import DiagonalNormal
+from ..effects.curvature import MEASURING
 from ..effects.site import HINT, Hint, Patterns, Site, matching
+from ..effects.stand_in import StandIn
 from ..settings import as_plain, check_number
 from .likelihoods import Likelihood, as_likelihood
 from .network import LIKELIHOOD, Network, Weights
@@ -122,10 +124,11 @@ class BayesianNet:
 
     def __call__(self, x: Tensor, y: Tensor | None = None, head: int | None = None, size: int | None = None) -> Tensor:
         """Where `x` is a minibatch, `size` is the number of examples in the whole task."""
-        outputs, distribution, particle_dims = self.forward(x, head, y is not None and torch.is_grad_enabled())
+        training = y is not None and torch.is_grad_enabled() and not MEASURING.get()
+        outputs, distribution, particle_dims = self.forward(x, head, training)
         if y is not None:
             y = aligned(y, distribution, outputs, particle_dims)
-            if pyro.poutine.util.is_validation_enabled():
+            if poutine.util.is_validation_enabled() and not MEASURING.get():
                 check_targets(y, distribution)
         per_row = len(distribution.batch_shape) - particle_dims - 1
         with pyro.plate("data", dim=-1), poutine.scale(scale=1.0 if size is None else size / len(x)):
@@ -160,7 +163,7 @@ class BayesianNet:
             weights[name] = pyro.param(f"{self.prefix}.{name}", self.values[name])
         for name, (prior, hint) in self._statements[head].items():
             weight = weights[name] = pyro.sample(name, prior, infer={HINT: hint})  # type: ignore[arg-type]
-            if not isinstance(weight, Deferred):
+            if not isinstance(weight, StandIn):
                 lead = max(lead, weight.shape[: weight.dim() - len(prior.event_shape)], key=len)
         return weights, lead
 
@@ -181,7 +184,7 @@ class BayesianNet:
         fan_in = like[0].numel() if like.dim() > 1 else None
         default = min(1.0, _GAIN / math.sqrt(fan_in)) if fan_in else 1.0
         scale = like.new_full((), _LIKELIHOOD_PRIOR_SCALE if is_likelihood else self.prior_scale or default)
-        return dist.Normal(loc.expand(like.shape), scale, validate_args=False)
+        return DiagonalNormal(loc.expand(like.shape), scale.expand(like.shape))
 
     def describe(self) -> dict[str, Any]:
         """The model's settings as plain data."""

@@ -1,0 +1,42 @@
+"""When VCL measures curvature: now and then while it fits a task, and once more at the end."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from ..effects.calls import Call
+from ..guides.guide import Guide
+from ..guides.kronecker import Rotated
+from ..guides.natural import takes_curvature
+from .episode import Episode
+
+__all__ = ["CurvatureSchedule"]
+
+_STEPS_BETWEEN, _ROWS_WHILE_FITTING, _ROWS_AT_THE_END = 25, 256, 30_000
+
+
+class CurvatureSchedule:
+    """With `throughout`, scales follow the curvature and take no gradient steps."""
+
+    def __init__(self, guide: Guide, episode: Episode, weight: float, smoothing: float, throughout: bool) -> None:
+        self.guide, self.episode, self.throughout = guide, episode, throughout
+        self.weight, self.smoothing = weight, smoothing
+        self.variances = guide.natural_variances(takes_curvature if throughout else lambda m: isinstance(m, Rotated))
+        for scale in self.variances.scales() if throughout else []:
+            scale.requires_grad_(False)
+
+    def before_step(self, step: int) -> None:
+        if self.throughout and step % _STEPS_BETWEEN == 0:
+            chunks = self.episode.chunks(_ROWS_WHILE_FITTING)
+            self.variances.follow(lambda: self._calls(chunks), self._weight_of(chunks), self.smoothing)
+
+    def after_task(self) -> None:
+        chunks = self.episode.chunks(_ROWS_AT_THE_END)
+        self.variances.consolidate(lambda: self._calls(chunks), self._weight_of(chunks), self.smoothing)
+        self.guide.needs_curvature = False
+
+    def _calls(self, chunks: Sequence[Tensor]) -> Iterator[Call]:
+        return ((self.episode.examples.batch(rows), {"head": self.episode.head}) for rows in chunks)
+
+    def _weight_of(self, chunks: Sequence[Tensor]) -> float:
+        return self.weight * self.episode.size / sum(map(len, chunks))
