@@ -2,6 +2,8 @@ from .data import datasets as datasets
 from .data import streams as streams
 from .distributions.closed_form import kl_bound as kl_bound
 from .distributions.mixture import MixtureDistribution as MixtureDistribution
+from .distributions.modes import find_modes as find_modes
+from .distributions.modes import ridgeline as ridgeline
 from .effects.posterior import Posterior as Posterior
 from .effects.prior import with_prior as with_prior
 from .elbo.bound import BoundELBO as BoundELBO
@@ -22,7 +24,17 @@ from .guides.scales import LowRankScale as LowRankScale
 from .guides.scales import NeuralScale as NeuralScale
 from .guides.scales import Scale as Scale
 from .learner import Learner as Learner
+from .methods.bagging import Bagging as Bagging
+from .methods.coreset import Coreset as Coreset
+from .methods.ewc import EWC as EWC
+from .methods.finetune import Finetune as Finetune
+from .methods.fisher import fisher as fisher
+from .methods.imm import IMM as IMM
+from .methods.joint import Joint as Joint
+from .methods.lwf import LwF as LwF
 from .methods.method import Method as Method
+from .methods.point import PointMethod as PointMethod
+from .methods.ucb import UCB as UCB
 from .methods.vcl import VCL as VCL
 from .models import likelihoods as likelihoods
 from .models.mlp import MLP as MLP

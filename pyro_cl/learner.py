@@ -1,7 +1,10 @@
 """A model, a method and the method's state, updated one task at a time."""
 
+import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -68,6 +71,7 @@ class Learner:
             state = replace_tensors(method.init(model), Tensor, lambda tensor: tensor.to(self.device))
         # One attribute, so that an interrupt cannot land between the state and its history.
         self._learned: tuple[State, list[dict[str, Any]]] = state, []
+        self._earlier: list[tuple[Examples, int]] = []
 
     @property
     def state(self) -> State:
@@ -91,14 +95,35 @@ class Learner:
         number = len(self.history)
         with isolated(self.seed, number, "update"), torch.enable_grad():
             if isinstance(self.model, BayesianNet):
-                episode = self._network_episode(*args, **kwargs)
+                episode = replace(self._network_episode(*args, **kwargs), earlier=self._replayed())
             else:
                 episode = self._own_episode(self._own_call(args, kwargs))
             method = self.method.resolve(self.model, episode)
             state = method.update(self.model, self.state, episode)
         record = {"head": episode.head, "size": episode.size, "target_shape": list(episode.examples.y.shape[1:])}
+        if self.method.replays:
+            self._earlier = [*episode.earlier, (episode.examples, episode.head)]
         self._learned = state, [*self.history, record | {"settings": method.describe(), "log": episode.log}]
         return self
+
+    def recall(self, tasks: Iterable[Any]) -> None:
+        """Hand a loaded `Joint` learner the tasks that it has learned: each a `Task`, or `(x, y, head)`."""
+        episodes = [self._network_episode(*(task if isinstance(task, tuple) else (task,))) for task in tasks]
+        if [(e.size, e.head) for e in episodes] != [(record["size"], record["head"]) for record in self.history]:
+            raise ValueError("These are not the tasks that the learner has learned: their sizes or heads differ.")
+        self._earlier = [(episode.examples, episode.head) for episode in episodes]
+
+    def _replayed(self) -> tuple[tuple[Examples, int], ...]:
+        if self.method.replays and len(self._earlier) < len(self.history):
+            raise ValueError("This method trains on all tasks, and a checkpoint holds none. Call learner.recall(tasks).")
+        return tuple(self._earlier[: len(self.history)])
+
+    def retuned(self, **changes: Any) -> Self:
+        """A learner with the same state and other settings for its predictor, such as IMM's `alpha`."""
+        other = copy.copy(self)
+        other.method = self.method.retuned(**changes)
+        other.method.check(self.model, len(self.history) if "alpha" in changes else None)
+        return other
 
     def predict(self, *args: Any, draws: int = DRAWS, **kwargs: Any) -> Prediction:
         """The predictive distribution, from `draws` draws of the posterior.
@@ -141,9 +166,13 @@ class Learner:
     def _network_episode(self, x: Any, y: Any = None, head: int | None = None) -> Episode:
         if isinstance(x, Task):
             x, head = x.train, x.head if head is None else head
+        elif self.method.replays and isinstance(x, Tensor) and isinstance(y, Tensor):
+            x, y = x.clone(), y.clone()  # The user may refill these for the next task.
         examples, head = as_examples(x, y), self.model.network.head_number(head)
         check_data(self.model.network, examples.batch(slice(2))[0], examples.y, head)
-        return Episode(len(self.history), examples.to(self.device), head, progress=self.progress)
+        examples, like = examples.to(self.device), next(iter(self.model.network.tensors().values()))
+        cast = partial(self.model.network.inputs, like=like.new_empty(0, device=self.device))
+        return Episode(len(self.history), examples.then(cast), head, progress=self.progress)
 
     def _own_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         if len(args) == 1 and isinstance(args[0], Task):

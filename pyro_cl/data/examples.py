@@ -1,7 +1,7 @@
 """Labelled examples, served in batches without copying the data that they come from."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,9 @@ class Examples:
     Args:
         inputs: a tensor, or a function from row numbers to a batch of inputs.
         rows: which rows of `inputs` the targets `y` belong to. By default, all in order.
-        transform: applied to each batch of inputs, so that a permuted task needs no copy of the data.
+
+    Attributes:
+        transforms: applied to each batch of inputs, so that a permuted task needs no copy of the data.
     """
 
     def __init__(
@@ -26,9 +28,9 @@ class Examples:
         inputs: Tensor | Callable[[Tensor], Tensor],
         y: Tensor,
         rows: Tensor | None = None,
-        transform: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        self.inputs, self.y, self.transform = inputs, y, transform
+        self.inputs, self.y = inputs, y
+        self.transforms: tuple[Callable[[Tensor], Tensor], ...] = ()
         self.rows = torch.arange(len(y), device=y.device) if rows is None else rows
 
     def __len__(self) -> int:
@@ -42,14 +44,16 @@ class Examples:
     def batch(self, index: Tensor | slice) -> tuple[Tensor, Tensor]:
         rows = self.rows[index]
         x = self.inputs.index_select(0, rows) if isinstance(self.inputs, Tensor) else self.inputs(rows).to(rows.device)
-        return (self.transform(x) if self.transform else x), self.y[index]
-
-    def chunks(self, size: int) -> Iterable[tuple[Tensor, Tensor]]:
-        """All examples in order, `size` at a time."""
-        return (self.batch(slice(start, start + size)) for start in range(0, len(self), size))
+        for transform in self.transforms:
+            x = transform(x)
+        return x, self.y[index]
 
     def select(self, index: Tensor) -> "Examples":
         return self.replace(y=self.y[index], rows=self.rows[index])
+
+    def then(self, transform: Callable[[Tensor], Tensor]) -> "Examples":
+        """These examples with one more transform of their inputs."""
+        return self.replace(transforms=(*self.transforms, transform))
 
     def replace(self, **changes: Any) -> "Examples":
         changed = copy.copy(self)

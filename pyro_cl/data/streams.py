@@ -129,7 +129,7 @@ class _Cut:
             examples = examples.select(kept)
             if renumber:
                 examples = examples.replace(y=matches[kept].long().argmax(1))
-        return examples.replace(transform=self.transform) if self.transform else examples
+        return examples.then(self.transform) if self.transform else examples
 
 
 def _permute(x: Tensor, order: Tensor) -> Tensor:

@@ -60,9 +60,11 @@ class Precision:
         rotated = rotate(offset, self.rows, self.columns)
         return (rotated * self.values).flatten().dot(rotated.flatten())
 
-    def times(self, matrix: Tensor, power: float = 1.0) -> Tensor:
-        """P^power applied to `matrix`."""
-        return unrotate(self.values**power * rotate(matrix, self.rows, self.columns), self.rows, self.columns)
+    def times(self, matrix: Tensor) -> Tensor:
+        return unrotate(rotate(matrix, self.rows, self.columns) * self.values, self.rows, self.columns)
+
+    def solve(self, matrix: Tensor) -> Tensor:
+        return unrotate(rotate(matrix, self.rows, self.columns) / self.values, self.rows, self.columns)
 
     def in_basis(self, rows: Tensor | None, columns: Tensor | None) -> Tensor:
         """The diagonal of P in another basis."""

@@ -66,7 +66,7 @@ class _Draw(Owner):
         else:
             bias, bias_variance = plain(bias), self.q.loc.new_full(self.q.loc.shape[:1], _LEAST_VARIANCE)
         self.spent = True
-        dtype = product_dtype(x, self.q.mean) if func is functional.linear else x.dtype
+        dtype = product_dtype(len(x), self.q.mean) if func is functional.linear else x.dtype
         inputs, bias = x.to(dtype), bias if bias is None else bias.to(dtype)
         mean = func(inputs, self.q.mean.to(dtype), bias, *options)
         variance = func(inputs * inputs, self.q.variance.to(dtype), bias_variance.to(dtype), *options)
@@ -90,7 +90,7 @@ class _KroneckerDraw(_Draw):
         if not (self.is_untouched and func is functional.linear and x.dim() == 2 and has_own_bias == q.bias):
             return None
         self.spent = True
-        dtype = product_dtype(x, q.rotated.mean)
+        dtype = product_dtype(len(x), q.rotated.mean)
         inputs = functional.pad(x.to(dtype), (0, 1), value=1.0) if q.bias else x.to(dtype)
         inputs = inputs if q.columns is None else inputs @ _cast(q.columns, dtype)
         variance = (inputs * inputs) @ q.rotated.variance.to(dtype).T + _LEAST_VARIANCE

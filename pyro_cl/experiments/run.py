@@ -66,6 +66,8 @@ def run(
             content = checkpoint.read(folder / CHECKPOINT, learner.device, method)
             learner, record = Learner.restore(content, model, method, device), content["extra"]
             learner.progress = progress
+            if method.replays:
+                learner.recall(stream.tasks[: len(learner.history)])
         result = _learn(learner, stream, config, record, folder / CHECKPOINT)
         result.save(folder / RESULT)
         return result

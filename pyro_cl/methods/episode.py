@@ -25,6 +25,7 @@ class Episode:
         examples, head: the data of a `BayesianNet`.
         call, local: the arguments of any other model, and its sites that belong to one task.
         earlier: the examples and heads of the tasks before, for a method that `replays` them.
+        is_fresh: whether a later task trains a new network, which must learn its own BatchNorm statistics.
         log: the training loop adds a row to it every few steps.
     """
 
@@ -34,6 +35,7 @@ class Episode:
     call: Call | None = None
     local: Patterns | None = None
     earlier: tuple[tuple[Examples, int], ...] = ()
+    is_fresh: bool = False
     progress: bool = False
     log: list[dict[str, float]] = field(default_factory=list)
 
@@ -41,9 +43,13 @@ class Episode:
     def size(self) -> int:
         return len(self.examples)
 
+    @property
+    def device(self) -> torch.device:
+        return self.examples.y.device
+
     def chunks(self, most: int | None = None) -> list[Tensor]:
         """Row numbers for a pass that takes no steps: all of them, or a random `most`."""
-        rows = torch.randperm(self.size, device=self.examples.y.device)[:most]
+        rows = torch.randperm(self.size, device=self.device)[:most]
         return list(rows.split(rows_per_chunk(self.examples.batch(slice(1))[0])))
 
     def steps_per_epoch(self, batch_size: int | None) -> int:
@@ -54,7 +60,7 @@ class Episode:
 
     def batches(self, epochs: float, batch_size: int | None) -> Iterator[tuple[Tensor, Tensor]]:
         """Shuffled minibatches. Their sizes differ by at most one, so no example counts more than another."""
-        count, device = self.steps_per_epoch(batch_size), self.examples.y.device
-        orders = (torch.randperm(self.size, device=device).tensor_split(count) for _ in itertools.count())
+        count = self.steps_per_epoch(batch_size)
+        orders = (torch.randperm(self.size, device=self.device).tensor_split(count) for _ in itertools.count())
         rows = itertools.islice(itertools.chain.from_iterable(orders), self.steps(epochs, batch_size))
         return map(self.examples.batch, rows)

@@ -44,6 +44,10 @@ class Method(Settings):
     schedule: str | None = None
 
     optimizers: ClassVar[tuple[str, ...]] = ("adam", "sgd")
+    retunable: ClassVar[tuple[str, ...]] = ()
+    """The settings that only the predictor reads, and so can change after training."""
+    replays: ClassVar[bool] = False
+    """Whether `update` needs the earlier tasks' examples, in `episode.earlier`."""
 
     def __post_init__(self) -> None:
         check_number("epochs", self.epochs)
@@ -71,6 +75,16 @@ class Method(Settings):
     def predictor(self, model: Any, state: State, head: int, draws: int) -> Predictor:
         """A function from inputs to a prediction. The model that predicts need not be the one that trains on."""
         raise NotImplementedError(f"{type(self).__name__} must define predictor(model, state, head, draws).")
+
+    def tuned_predictor(self, model: Any, state: State, episode: Episode, draws: int) -> Predictor:
+        """`predictor` after training a throwaway copy on `episode`, as `Coreset` asks for."""
+        return self.predictor(model, self.update(model, state, episode), episode.head, draws)
+
+    def retuned(self, **changes: Any) -> Self:
+        if fixed := sorted(changes.keys() - set(self.retunable)):
+            free = f"Only {', '.join(self.retunable)} can." if self.retunable else "Train a new learner."
+            raise ValueError(f"{fixed[0]} of {type(self).__name__} cannot change after training. {free}")
+        return replace(self, **changes)
 
     def posterior(self, model: Any, state: State) -> Posterior:
         raise ValueError(f"{type(self).__name__} keeps point estimates, not a posterior.")

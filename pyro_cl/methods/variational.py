@@ -53,6 +53,11 @@ class VariationalMethod(Method):
         check_number("init_scale", self.init_scale)
         check_number("scale_rate", self.scale_rate)
 
+    @property
+    def base(self) -> Any:
+        """The family or, for a mixture, its components' family."""
+        return self.family.base if isinstance(self.family, Mixture) else self.family
+
     def check(self, model: Any, tasks: int | None) -> None:
         super().check(model, tasks)
         if not model.bayesian():

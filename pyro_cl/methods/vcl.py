@@ -15,7 +15,6 @@ from ..elbo.terms import Terms
 from ..guides.guide import Guide
 from ..guides.kronecker import Kronecker
 from ..guides.mean_field import MeanField
-from ..guides.mixture import Mixture
 from ..models.net import BayesianNet
 from ..settings import check_choice, check_number
 from . import own_model
@@ -59,16 +58,12 @@ class VCL(VariationalMethod):
         check_number("smoothing", self.smoothing, zero=True, below=1)
         if self.variances == "natural" and not self._takes_curvature:
             raise ValueError("variances='natural' needs Kronecker, or MeanField with FullScale, or a mixture of them.")
-        if self.kl_weight == 0 and (self.variances == "natural" or isinstance(self._base, Kronecker)):
+        if self.kl_weight == 0 and (self.variances == "natural" or isinstance(self.base, Kronecker)):
             raise ValueError("Variances from curvature need a kl_weight above 0.")
 
     @property
-    def _base(self) -> Any:
-        return self.family.base if isinstance(self.family, Mixture) else self.family
-
-    @property
     def _takes_curvature(self) -> bool:
-        return isinstance(self._base, Kronecker) or self._base == MeanField()
+        return isinstance(self.base, Kronecker) or self.base == MeanField()
 
     def check(self, model: Any, tasks: int | None) -> None:
         if isinstance(model, BayesianNet):
@@ -91,7 +86,7 @@ class VCL(VariationalMethod):
             return self._own_defaults(model, episode, episode.call)
         defaults = super().defaults(model, episode) | {"kl": "bound", "variances": "learned"}
         defaults |= {"curvature_weight": 3.0, "smoothing": 0.0}
-        if isinstance(self._base, Kronecker):
+        if isinstance(self.base, Kronecker):
             defaults |= {"variances": "natural", "kl_weight": 0.1, "lr": 3e-3}
         return defaults
 

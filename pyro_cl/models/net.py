@@ -96,6 +96,10 @@ class BayesianNet:
     def bayesian(self, head: int | None = None) -> list[str]:
         return [name for name in self.trainable(head) if name in self._bayesian]
 
+    def is_given(self, name: str) -> bool:
+        """Whether a parameter's value is the user's, pretrained or frozen, as opposed to a random start."""
+        return name in self._pretrained or name in self._frozen
+
     def site(self, name: str, value: Tensor) -> Site:
         support = dist.constraints.independent(dist.constraints.real, value.dim())
         return Site(name, value.shape, support, layer=self._layers.get(name))
