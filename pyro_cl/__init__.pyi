@@ -1,3 +1,5 @@
+from . import diagnostics as diagnostics
+from . import testing as testing
 from .data import datasets as datasets
 from .data import streams as streams
 from .distributions.closed_form import kl_bound as kl_bound
@@ -7,6 +9,11 @@ from .distributions.modes import ridgeline as ridgeline
 from .effects.posterior import Posterior as Posterior
 from .effects.prior import with_prior as with_prior
 from .elbo.bound import BoundELBO as BoundELBO
+from .experiments import plots as plots
+from .experiments.alpha import alpha_curve as alpha_curve
+from .experiments.compare import compare as compare
+from .experiments.compare import grid as grid
+from .experiments.report import Report as Report
 from .experiments.result import Result as Result
 from .experiments.run import run as run
 from .guides.auto import Auto as Auto

@@ -17,7 +17,7 @@ from .effects.stand_in import replace_tensors
 from .guides.family import Block
 from .settings import from_plain
 
-__all__ = ["FORMAT", "read", "write", "write_atomically"]
+__all__ = ["FORMAT", "available", "read", "write", "write_atomically"]
 
 FORMAT = 1
 _MARK = "pyro-cl"
@@ -64,6 +64,13 @@ def read(path: str | os.PathLike[str], device: torch.device | str = "cpu", metho
     if content["format"] > FORMAT:
         raise ValueError(f"{path} has format {content['format']}, and this pyro-cl reads up to {FORMAT}. Upgrade it.")
     return _restore(content, getattr(getattr(method, "method", method), "family", None))
+
+
+def available(name: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"The device {name!r} is not available here. Use 'cpu'.") from error
 
 
 def _compact(tensor: Tensor) -> Tensor:

@@ -4,25 +4,26 @@ import copy
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from . import checkpoint
-from .data.examples import Examples, as_examples, as_tensor, check_finite
+from .data.examples import Examples
 from .data.stream import Task
 from .effects.calls import Call, count_rows
 from .effects.isolation import isolated
 from .effects.posterior import Posterior
 from .effects.site import Patterns
 from .effects.stand_in import replace_tensors
+from .intake import Intake
 from .methods.episode import Episode
-from .methods.method import Method, Predictor, State
+from .methods.method import Method, Predictor
+from .methods.state import State
+from .models.identity import check_same_model, recipe, signature
 from .models.net import BayesianNet
 from .models.prediction import Prediction
-from .models.targets import check_data
 from .settings import check_count, from_plain
 
 __all__ = ["Learner"]
@@ -65,7 +66,7 @@ class Learner:
         check_count("seed", seed, least=0)
         method.check(model, None)
         self.model, self.method, self.seed, self.progress = model, method, int(seed), progress
-        self.device = _available(device)
+        self.device = checkpoint.available(device)
         self.local = local if local is None or isinstance(local, str) else list(local)
         with isolated(self.seed, "init"):
             state = replace_tensors(method.init(model), Tensor, lambda tensor: tensor.to(self.device))
@@ -95,20 +96,21 @@ class Learner:
         number = len(self.history)
         with isolated(self.seed, number, "update"), torch.enable_grad():
             if isinstance(self.model, BayesianNet):
-                episode = replace(self._network_episode(*args, **kwargs), earlier=self._replayed())
+                episode, record = self._network_episode(*args, **kwargs)
+                episode = replace(episode, earlier=self._replayed())
             else:
-                episode = self._own_episode(self._own_call(args, kwargs))
+                episode, record = self._own_episode(self._own_call(args, kwargs)), {"head": 0}
             method = self.method.resolve(self.model, episode)
             state = method.update(self.model, self.state, episode)
-        record = {"head": episode.head, "size": episode.size, "target_shape": list(episode.examples.y.shape[1:])}
+        record |= {"size": episode.size, "settings": method.describe(), "log": episode.log}
         if self.method.replays:
             self._earlier = [*episode.earlier, (episode.examples, episode.head)]
-        self._learned = state, [*self.history, record | {"settings": method.describe(), "log": episode.log}]
+        self._learned = state, [*self.history, record]
         return self
 
     def recall(self, tasks: Iterable[Any]) -> None:
         """Hand a loaded `Joint` learner the tasks that it has learned: each a `Task`, or `(x, y, head)`."""
-        episodes = [self._network_episode(*(task if isinstance(task, tuple) else (task,))) for task in tasks]
+        episodes = [self._network_episode(*(task if isinstance(task, tuple) else (task,)))[0] for task in tasks]
         if [(e.size, e.head) for e in episodes] != [(record["size"], record["head"]) for record in self.history]:
             raise ValueError("These are not the tasks that the learner has learned: their sizes or heads differ.")
         self._earlier = [(episode.examples, episode.head) for episode in episodes]
@@ -118,11 +120,17 @@ class Learner:
             raise ValueError("This method trains on all tasks, and a checkpoint holds none. Call learner.recall(tasks).")
         return tuple(self._earlier[: len(self.history)])
 
+    def primed(self, task: Task) -> Self:
+        """An untrained copy that scales and labels data as it would after `task`, for scores from before training."""
+        other = copy.copy(self)
+        other._learned = self.state, [self._network_episode(task)[1]]
+        return other
+
     def retuned(self, **changes: Any) -> Self:
         """A learner with the same state and other settings for its predictor, such as IMM's `alpha`."""
         other = copy.copy(self)
         other.method = self.method.retuned(**changes)
-        other.method.check(self.model, len(self.history) if "alpha" in changes else None)
+        other.method.check(self.model, len(self.history) if "alpha" in changes and self.history else None)
         return other
 
     def predict(self, *args: Any, draws: int = DRAWS, **kwargs: Any) -> Prediction:
@@ -138,15 +146,19 @@ class Learner:
         return self.predictor(0, draws)(*args, **own_kwargs)
 
     def predictor(self, head: int = 0, draws: int = DRAWS) -> Predictor:
-        """An unchecked `predict` for one head, trained or not, that prepares the method's model only once."""
+        """`predict` for one head, trained or not, that prepares the method's model only once."""
         check_count("draws", draws)
+        self._require_a_task()
         key = self.seed, len(self.history), head
         with isolated(*key, "predictor"), torch.enable_grad():
             predictor = self.method.predictor(self.model, self.state, head, draws)
 
         def predict(*args: Any, **kwargs: Any) -> Prediction:
             with isolated(*key, "predict"), torch.no_grad():
-                return predictor(*args, **kwargs)
+                if not isinstance(self.model, BayesianNet):
+                    return predictor(*args, **kwargs)
+                intake = Intake(self.model, self.history, self.device)
+                return intake.in_users_terms(predictor(intake.inputs(args[0], head)), head)
 
         return predict
 
@@ -156,27 +168,17 @@ class Learner:
         if not trained:
             heads = sorted({record["head"] for record in self.history})
             raise ValueError(f"Head {head} has learned no task yet. The trained heads are {heads}.")
-        x = as_tensor(x, "x")
-        if not x.dim() or not len(x):
-            raise ValueError("x is empty: a prediction needs at least one row.")
-        check_finite(x, "x")
-        check_data(self.model.network, x[:2], None, head)
-        return self.predictor(head, draws)(x).shaped(trained[-1]["target_shape"])
+        return self.predictor(head, draws)(x)
 
-    def _network_episode(self, x: Any, y: Any = None, head: int | None = None) -> Episode:
-        if isinstance(x, Task):
-            x, head = x.train, x.head if head is None else head
-        elif self.method.replays and isinstance(x, Tensor) and isinstance(y, Tensor):
+    def _network_episode(self, x: Any, y: Any = None, head: int | None = None) -> tuple[Episode, dict[str, Any]]:
+        if self.method.replays and isinstance(x, Tensor) and isinstance(y, Tensor):
             x, y = x.clone(), y.clone()  # The user may refill these for the next task.
-        examples, head = as_examples(x, y), self.model.network.head_number(head)
-        check_data(self.model.network, examples.batch(slice(2))[0], examples.y, head)
-        examples, like = examples.to(self.device), next(iter(self.model.network.tensors().values()))
-        cast = partial(self.model.network.inputs, like=like.new_empty(0, device=self.device))
-        return Episode(len(self.history), examples.then(cast), head, progress=self.progress)
+        examples, record = Intake(self.model, self.history, self.device).task(x, y, head)
+        return Episode(len(self.history), examples, record["head"], progress=self.progress), record
 
     def _own_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         if len(args) == 1 and isinstance(args[0], Task):
-            args = args[0].train.x, args[0].train.y
+            args = tuple(t.float() if t.dtype == torch.float64 else t for t in (args[0].train.x, args[0].train.y))
         return replace_tensors((args, dict(kwargs)), Tensor, lambda tensor: tensor.to(self.device))
 
     def _own_episode(self, call: Call) -> Episode:
@@ -192,7 +194,8 @@ class Learner:
     def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Write a checkpoint in one step. `extra` is plain data to keep in the same file."""
         content = {"method": self.method.describe(), "seed": self.seed, "local": self.local, "extra": dict(extra or {})}
-        checkpoint.write(path, content | {"model": _signature(self.model), "state": self.state, "history": self.history})
+        content["recipe"] = recipe(self.model)
+        checkpoint.write(path, content | {"model": signature(self.model), "state": self.state, "history": self.history})
 
     @classmethod
     def load(
@@ -207,12 +210,12 @@ class Learner:
 
         Pass `method` only if its settings hold something that plain data cannot, such as a `functools.partial`.
         """
-        return cls.restore(checkpoint.read(path, _available(device), method), model, method, device)
+        return cls.restore(checkpoint.read(path, checkpoint.available(device), method), model, method, device)
 
     @classmethod
     def restore(cls, content: Mapping[str, Any], model: Any, method: Method | None, device: Any) -> "Learner":
         """`load`, from what `checkpoint.read` gave."""
-        _check_same_model(content["model"], _signature(model))
+        check_same_model(content["model"], signature(model))
         method = method or from_plain(content["method"])
         if method.describe() != content["method"]:
             raise ValueError(f"The checkpoint was made with other settings: {content['method']}.")
@@ -222,29 +225,3 @@ class Learner:
 
     def __repr__(self) -> str:
         return f"Learner({type(self.method).__name__}, {len(self.history)} tasks learned)"
-
-
-def _available(name: torch.device | str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (AssertionError, RuntimeError) as error:
-        raise ValueError(f"The device {name!r} is not available here. Use 'cpu'.") from error
-
-
-def _signature(model: Any) -> dict[str, Any]:
-    """What must match for a stored state to mean the same under `model`. Heads may be added."""
-    if not isinstance(model, BayesianNet):
-        return {"kind": "Pyro model", "name": getattr(getattr(model, "func", model), "__name__", type(model).__name__)}
-    shapes = {f"shape of {name}": list(tensor.shape) for name, tensor in model.network.tensors().items()}
-    layers = {f"layer {name}": type(layer).__name__ for name, layer in model.net.named_modules() if name}
-    settings = {name: value for name, value in model.describe().items() if name != "net"}
-    return {"kind": "BayesianNet"} | shapes | layers | settings
-
-
-def _check_same_model(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    added = [key for key in given if key not in stored and " heads." not in key]
-    for key in [*stored, *added]:
-        if stored.get(key) != given.get(key):
-            raise ValueError(
-                f"The checkpoint is of a different model: its {key} is {stored.get(key)}, not {given.get(key)}."
-            )

@@ -17,8 +17,8 @@ import platformdirs
 
 __all__ = ["NAMED", "Arrays", "data_folder"]
 
-Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
-"""Training images and labels, then test images and labels. Images are (count, height, width), from 0 to 1."""
+Arrays = tuple[np.ndarray, ...]
+"""Images and labels, then any official test images and labels. Images are bytes, or fractions."""
 
 _NOTMNIST = "notMNIST_small.tar.gz"
 _NOTMNIST_SHA256 = "76b2ef7ccc56452964780569db37b279c9cbe1bf442c3b38be784752683b3cec"
@@ -33,19 +33,11 @@ def _damaged(path: Path) -> ValueError:
     return ValueError(f"{path} is cut short or damaged. Delete it, and it will be downloaded again.")
 
 
-def _held_out(images: np.ndarray, labels: np.ndarray) -> Arrays:
-    """A fixed fifth of each class for testing, where there is no official split."""
-    from sklearn.model_selection import train_test_split
-
-    x, test_x, y, test_y = train_test_split(images, labels, test_size=0.2, random_state=0, stratify=labels)
-    return x, y, test_x, test_y
-
-
 def _digits() -> Arrays:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    return _held_out(digits.images.astype(np.float32) / 16, digits.target)
+    return digits.images / 16, digits.target
 
 
 def _idx_set(name: str) -> Arrays:
@@ -61,8 +53,7 @@ def _idx_set(name: str) -> Arrays:
                 f"{folder / missing[0]}.gz is missing and could not be downloaded. "
                 "Put it there, or point PYRO_CL_DATA at a folder that has it."
             ) from error
-    x, y, test_x, test_y = (_read_idx(folder / (stem if (folder / stem).exists() else f"{stem}.gz")) for stem in stems)
-    return x / np.float32(255), y, test_x / np.float32(255), test_y
+    return tuple(_read_idx(folder / (stem if (folder / stem).exists() else f"{stem}.gz")) for stem in stems)
 
 
 def _read_idx(path: Path) -> np.ndarray:
@@ -81,16 +72,16 @@ def _notmnist() -> Arrays:
     from PIL import Image
 
     # Duplicates go before the split, so that none is on both sides of it. Two of the files are empty.
-    letters: dict[bytes, int] = {}
+    letters: dict[bytes, str] = {}
     for path, content in sorted(_notmnist_files(data_folder() / "notMNIST")):
         if content and path.suffix == ".png" and not path.name.startswith("."):
             try:
                 pixels = Image.open(io.BytesIO(content)).convert("L").tobytes()
             except OSError:
                 raise _damaged(data_folder() / "notMNIST" / path) from None
-            letters.setdefault(pixels, ord(path.parent.name) - ord("A"))
+            letters.setdefault(pixels, path.parent.name)
     images = np.frombuffer(b"".join(letters), np.uint8).reshape(-1, 28, 28)
-    return _held_out(images / np.float32(255), np.array(list(letters.values())))
+    return images, np.array(list(letters.values()))
 
 
 def _notmnist_files(folder: Path) -> Iterator[tuple[PurePosixPath, bytes]]:

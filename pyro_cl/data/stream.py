@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .examples import Examples
+from .schema import Encoding, Schema
 
-__all__ = ["SCENARIOS", "Stream", "Task"]
+__all__ = ["SCENARIOS", "Stream", "Task", "task_name"]
 
 SCENARIOS = {
     "task": "task-incremental",
@@ -16,6 +17,11 @@ SCENARIOS = {
 }
 
 
+def task_name(value: Any) -> str:
+    """The name of the task that a column's value stands for: 2020, not 2020.0."""
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
 @dataclass(frozen=True, eq=False)
 class Task:
     """One step of a stream.
@@ -23,6 +29,8 @@ class Task:
     Attributes:
         head: the head that learns it and predicts for it.
         scored: the outputs among which it is scored, or `None` for all of them.
+        classes: the label that each output stands for.
+        schema: what the raw inputs hold. A learner scales them as it says.
     """
 
     name: str
@@ -31,6 +39,8 @@ class Task:
     validation: Examples | None = None
     head: int = 0
     scored: tuple[int, ...] | None = None
+    classes: tuple[int | str, ...] | None = None
+    schema: Schema = field(default_factory=Schema)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +65,8 @@ class Stream:
 
     @property
     def inputs(self) -> int:
-        """How many numbers one input has."""
-        return self.tasks[0].train.batch(slice(1))[0].numel()
+        """How many numbers one input has when it reaches the network."""
+        return Encoding(self.tasks[0].schema).inputs(self.tasks[0].train.batch(slice(1))[0]).numel()
 
     def __len__(self) -> int:
         return len(self.tasks)

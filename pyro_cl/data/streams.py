@@ -10,7 +10,7 @@ Every function takes these:
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,9 +21,12 @@ from torch.nn import functional
 from ..settings import as_plain, check_choice, check_count, check_number
 from .dataset import Dataset
 from .examples import Examples
-from .stream import SCENARIOS, Stream, Task
+from .schema import column_key
+from .stream import SCENARIOS, Stream, Task, task_name
 
-__all__ = ["Stream", "Task", "disjoint", "overlapping", "permuted", "rotated", "split"]
+__all__ = ["Stream", "Task", "by_column", "disjoint", "overlapping", "permuted", "rotated", "split"]
+
+_MOST_TASKS = 1000
 
 Order = Sequence[int | str] | str | None
 
@@ -90,6 +93,10 @@ def permuted(
 ) -> Stream:
     """All the data in every task, with the features of each, the first included, in a new fixed order."""
     check_count("tasks", tasks)
+    if data.schema.categories:
+        raise ValueError(f"Only numeric features can be permuted, and {next(iter(data.schema.categories))!r} is text.")
+    if data.schema.scaling:  # A feature's own scale would not follow it to its new place.
+        data = replace(data, schema=replace(data.schema, scaling="all"))
     generator, features = torch.Generator().manual_seed(seed), data.train.batch(slice(1))[0].numel()
     orders = [torch.randperm(features, generator=generator) for _ in range(tasks)]
     cuts = [_Cut(f"permutation {i + 1}", transform=partial(_permute, order=order)) for i, order in enumerate(orders)]
@@ -107,11 +114,45 @@ def rotated(
 ) -> Stream:
     """All the images in every task, turned anticlockwise by `degrees`: by default, equal steps from 0 towards 180."""
     check_count("tasks", tasks)
-    if data.image_shape is None:
+    if data.schema.image_shape is None:
         raise ValueError(f"Only images can be rotated, and {data.name} holds none.")
     angles = [180 * i / tasks for i in range(tasks)] if degrees is None else degrees
-    cuts = [_Cut(f"{a:g} degrees", transform=partial(_rotate, degrees=a, shape=data.image_shape)) for a in angles]
+    cuts = [_Cut(f"{a:g} degrees", transform=partial(_rotate, degrees=a, shape=data.schema.image_shape)) for a in angles]
     return _assemble("rotated", data, cuts, scenario, validation, seed)
+
+
+def by_column(
+    data: Dataset,
+    column: str,
+    *,
+    order: Sequence[Any] | None = None,
+    scenario: str = "domain",
+    validation: float = 0.0,
+    seed: int = 0,
+) -> Stream:
+    """A task for each value of a table's column, which is then no longer a feature.
+
+    Args:
+        order: the values in the order that they are met. By default numbers ascend, and text is as it first appears.
+    """
+    schema, table = data.schema, data.train.inputs
+    position = next((i for i, name in enumerate(schema.columns) if column_key(name) == column_key(column)), None)
+    if position is None or not isinstance(table, Tensor):
+        raise ValueError(f"{data.name} has no feature column {column!r}. It has: {', '.join(schema.columns) or 'none'}.")
+    if len(schema.columns) == 1:
+        raise ValueError(f"Without {column!r}, {data.name} has no features left.")
+    column, values = schema.columns[position], table[:, position]
+    text = schema.categories.get(column)
+    named = {text[int(value)] if text else task_name(value): value for value in values.unique().tolist()}
+    if len(named) > _MOST_TASKS:
+        raise ValueError(f"Column {column!r} has {len(named):,} values, and a stream at most {_MOST_TASKS:,} tasks.")
+    wanted = list(named) if order is None else [task_name(value) for value in order]
+    if len(set(wanted)) < len(wanted) or not set(wanted) <= named.keys():
+        raise ValueError(f"order must list distinct values from {', '.join(named)}, not {', '.join(wanted)}.")
+    rest = table[:, [i for i in range(table.shape[1]) if i != position]]
+    parts = {"train": data.train.replace(inputs=rest), "test": data.test.replace(inputs=rest)}
+    cuts = [_Cut(name, rows=(values, named[name])) for name in wanted]
+    return _assemble("by column", replace(data, **parts, schema=schema.without(column)), cuts, scenario, validation, seed)
 
 
 @dataclass(frozen=True)
@@ -121,8 +162,11 @@ class _Cut:
     name: str
     classes: Sequence[int] | None = None
     transform: Callable[[Tensor], Tensor] | None = None
+    rows: tuple[Tensor, float] | None = None
 
     def apply(self, examples: Examples, renumber: bool) -> Examples:
+        if self.rows is not None:
+            examples = examples.select(self.rows[0][examples.rows] == self.rows[1])
         if self.classes is not None:
             matches = examples.y[:, None] == torch.tensor(self.classes)
             kept = matches.any(1)
@@ -136,7 +180,7 @@ def _permute(x: Tensor, order: Tensor) -> Tensor:
     return x.flatten(1).gather(1, order.to(x.device).expand(len(x), -1)).view(x.shape)
 
 
-def _rotate(x: Tensor, degrees: float, shape: tuple[int, int, int]) -> Tensor:
+def _rotate(x: Tensor, degrees: float, shape: tuple[int, ...]) -> Tensor:
     cos, sin, aspect = math.cos(math.radians(degrees)), math.sin(math.radians(degrees)), shape[1] / shape[2]
     matrix = x.new_tensor([[[cos, -sin * aspect, 0], [sin / aspect, cos, 0]]])
     planes = x.reshape(1, -1, *shape[1:])  # every image as a channel of one, so that all share a grid
@@ -184,7 +228,9 @@ def _assemble(kind: str, data: Dataset, cuts: Sequence[_Cut], scenario: str, val
             raise ValueError(f"Task {cut.name} has no {empty[0]} examples. It needs more data.")
         scored = tuple(cut.classes) if cut.classes and scenario != "class" else None
         scored = tuple(range(len(scored))) if scored and renumber else scored
-        tasks.append(Task(cut.name, **examples, head=number if scenario == "task" else 0, scored=scored))
+        classes = tuple(data.classes[k] for k in cut.classes) if data.classes and cut.classes and renumber else data.classes
+        head = number if scenario == "task" else 0
+        tasks.append(Task(cut.name, **examples, head=head, scored=scored, classes=classes, schema=data.schema))
 
     outputs = len(data.classes) if data.classes else data.train.y[0].numel()
     if renumber and cuts[0].classes:

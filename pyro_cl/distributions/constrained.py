@@ -19,9 +19,9 @@ from torch.distributions import (
 
 from .gaussian import value_shape, without_events
 from .mixture import MixtureDistribution
-from .unconstrained import is_real
+from .unconstrained import is_real, scalar_support
 
-__all__ = ["Constrained", "constrain", "quantiles"]
+__all__ = ["Constrained", "constrain", "quantiles", "seeded_draws"]
 
 _DRAWS = 20_000
 _MOST_DRAWN_VALUES = 50_000_000
@@ -72,7 +72,7 @@ class Constrained(dist.TorchDistribution):
                 return self.base.mean.reshape(self.base_shape)
             return self._integrate(self.base, lambda value: value)
         except NotImplementedError:
-            return _seeded_draws(self).mean(0)
+            return seeded_draws(self).mean(0)
 
     @cached_property
     def variance(self) -> Tensor:  # type: ignore[override]
@@ -81,7 +81,7 @@ class Constrained(dist.TorchDistribution):
                 return self.base.variance.reshape(self.base_shape)
             return self._integrate(self.base, lambda value: (value - self.mean).square())
         except NotImplementedError:
-            return _seeded_draws(self).var(0)
+            return seeded_draws(self).var(0)
 
     def icdf(self, value: Tensor) -> Tensor:
         """Each coordinate's own quantile at the probability `value`."""
@@ -102,11 +102,12 @@ class Constrained(dist.TorchDistribution):
         values = function(self.transform(free.view(-1, *self.base_shape)))
         return torch.tensordot(weights, values, 1) / math.sqrt(2 * math.pi)
 
+    @property
+    def is_elementwise(self) -> bool:
+        return not scalar_support(self.constraint).event_dim
+
     def _require_elementwise(self) -> None:
-        support = self.constraint
-        while isinstance(support, constraints.independent):
-            support = support.base_constraint
-        if support.event_dim:
+        if not self.is_elementwise:
             raise NotImplementedError
 
 
@@ -125,7 +126,7 @@ def quantiles(distribution: Distribution, probabilities: Sequence[float]) -> Ten
     try:
         return torch.stack([without_events(distribution).icdf(level) for level in levels])
     except NotImplementedError:
-        draws = _seeded_draws(distribution).cpu().numpy()
+        draws = seeded_draws(distribution).cpu().numpy()
         return torch.as_tensor(np.quantile(draws, probabilities, axis=0)).to(levels)
 
 
@@ -135,7 +136,7 @@ def _coordinates(distribution: Distribution) -> Distribution:
     return distribution
 
 
-def _seeded_draws(distribution: Distribution) -> Tensor:
+def seeded_draws(distribution: Distribution) -> Tensor:
     count = max(100, min(_DRAWS, _MOST_DRAWN_VALUES // value_shape(distribution).numel()))
     with torch.random.fork_rng():
         torch.manual_seed(0)

@@ -22,13 +22,18 @@ from torch.distributions import (
 from .gaussian import without_events
 from .mixture import MixtureDistribution
 
-__all__ = ["LogGamma", "is_real", "unconstrained"]
+__all__ = ["LogGamma", "is_real", "scalar_support", "unconstrained"]
+
+
+def scalar_support(support: constraints.Constraint) -> constraints.Constraint:
+    """`support` without the dimensions that only repeat it."""
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    return support
 
 
 def is_real(support: constraints.Constraint) -> bool:
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    return isinstance(support, type(constraints.real))
+    return isinstance(scalar_support(support), type(constraints.real))
 
 
 class LogGamma(TorchDistribution):

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .. import checkpoint
+from ..data.schema import Encoding
 from ..data.stream import SCENARIOS, Stream
-from ..effects.posterior import Posterior
-from ..effects.stand_in import replace_tensors
 from ..learner import Learner
 from ..methods.method import Method
+from ..methods.state import tensors_in
 from ..models.net import BayesianNet
 from ..models.targets import check_data
 from ..settings import as_plain, check_choice, check_count
@@ -26,7 +25,7 @@ from .folder import claimed
 from .result import Result
 from .scores import Score, score
 
-__all__ = ["CHECKPOINT", "RESULT", "check_run", "describe_run", "run"]
+__all__ = ["CHECKPOINT", "PLOT", "RESULT", "check_run", "describe_run", "run"]
 
 CHECKPOINT, RESULT, PLOT = "checkpoint.pt", "result.json", "accuracy.png"
 
@@ -96,13 +95,13 @@ def check_run(model: Any, method: Method, stream: Stream, score_on: str) -> None
         )
     for task in stream if isinstance(model, BayesianNet) else []:
         for examples in (task.train, getattr(task, score_on)):
-            check_data(model.network, examples.batch(slice(2))[0], examples.y, task.head)
+            check_data(model.network, Encoding(task.schema).inputs(examples.batch(slice(2))[0]), examples.y, task.head)
 
 
 def _learn(
     learner: Learner, stream: Stream, config: dict[str, Any], record: dict[str, Any] | None, path: Path | None
 ) -> Result:
-    def scores(full: bool = False) -> list[Score]:
+    def scores(learner: Learner, full: bool = False) -> list[Score]:
         predictor = functools.cache(lambda head: learner.predictor(head, config["draws"]))
         parts = [(task, getattr(task, config["score_on"])) for task in stream]
         return [score(predictor(task.head)(part.x), part.y, task.scored, full) for task, part in parts]
@@ -110,12 +109,12 @@ def _learn(
     clock = time.perf_counter()
     if record is None:
         is_network = isinstance(learner.model, BayesianNet)
-        untrained = [s.accuracy for s in scores()] if is_network else [float("nan")] * len(stream)
+        untrained = [s.accuracy for s in scores(learner.primed(stream[0]))] if is_network else [float("nan")] * len(stream)
         record = {"untrained": untrained, "rows": [], "seconds": 0.0}
     clock -= record["seconds"]
     for task in stream.tasks[len(learner.history) :]:
         learner.update(task)
-        last = scores(full=len(learner.history) == len(stream))
+        last = scores(learner, full=len(learner.history) == len(stream))
         record["rows"].append([s.accuracy for s in last])
         record |= {"last": [vars(s) for s in last], "seconds": time.perf_counter() - clock}
         if path:
@@ -131,7 +130,7 @@ def _learn(
         coverage=None if last[0].coverage is None else float(np.array([s.coverage for s in last]).mean()),
         scenario=SCENARIOS[stream.scenario],
         tasks=[task.name for task in stream],
-        parameters=_count_numbers(learner.state),
+        parameters=sum({t.data_ptr(): t.numel() for t in tensors_in(learner.state)}.values()),
         seconds=record["seconds"],
         config=config
         | {
@@ -142,10 +141,3 @@ def _learn(
         },
         logs=[task["log"] for task in learner.history],
     )
-
-
-def _count_numbers(state: Any) -> int:
-    sizes: dict[int, int] = {}
-    tensors = replace_tensors(state, Posterior, lambda p: [dict(fit.module.state_dict()) for fit in p.fits])
-    replace_tensors(tensors, Tensor, lambda tensor: sizes.setdefault(len(sizes), tensor.numel()))
-    return sum(sizes.values())

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .episode import Episode
-from .method import Predictor, State
+from .method import Predictor
 from .point import PointMethod, ensemble_predictor
+from .state import State
 
 __all__ = ["Bagging"]
 

@@ -10,7 +10,8 @@ from ..data.examples import Examples
 from ..effects.posterior import Posterior
 from ..settings import check_choice, check_count
 from .episode import Episode
-from .method import Method, Predictor, State
+from .method import Method, Predictor
+from .state import State
 from .vcl import VCL
 
 __all__ = ["Coreset", "k_center"]

@@ -11,8 +11,8 @@ from ..models.network import Weights
 from ..settings import check_choice, check_number
 from .episode import Episode
 from .fisher import STRUCTURES, task_precisions
-from .method import State
 from .point import PointMethod
+from .state import State
 
 __all__ = ["EWC"]
 

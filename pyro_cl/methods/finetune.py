@@ -12,8 +12,8 @@ from ..models.net import BayesianNet
 from ..models.network import LIKELIHOOD, Weights
 from ..settings import check_number
 from .episode import Episode
-from .method import State
 from .point import Penalty, PointMethod
+from .state import State
 from .training_layers import layer_order
 
 __all__ = ["Finetune", "TransferMethod", "last_layer"]

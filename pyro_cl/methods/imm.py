@@ -21,8 +21,9 @@ from .finetune import TransferMethod
 from .fisher import STRUCTURES, task_precisions
 from .lwf import LwF, distillation
 from .merging import merged_mean, merged_mode, merged_variance, summed_precision
-from .method import Predictor, State
+from .method import Predictor
 from .point import ensemble_predictor
+from .state import State
 from .training_layers import layer_order
 
 __all__ = ["IMM"]
@@ -44,6 +45,7 @@ class IMM(TransferMethod):
             D.3): by a "rescaled" mean, by a plain "mean", or "naive", which takes the newer networks' head.
         precision: "diagonal" or "kronecker".
         damping: added to each Fisher.
+        smoothing: as for `VCL`.
     """
 
     merge: str = "mode"
@@ -54,6 +56,7 @@ class IMM(TransferMethod):
     heads: str = "rescaled"
     precision: str = "diagonal"
     damping: float = 1e-8
+    smoothing: float = 0.0
 
     retunable: ClassVar[tuple[str, ...]] = ("merge", "alpha", "heads", "damping")
 
@@ -65,6 +68,7 @@ class IMM(TransferMethod):
         check_choice("precision", self.precision, STRUCTURES)
         check_number("distil", self.distil, zero=True)
         check_number("damping", self.damping)
+        check_number("smoothing", self.smoothing, zero=True, below=1)
         alpha = as_plain(self.alpha)
         if isinstance(alpha, list):
             for share in alpha:
@@ -117,7 +121,7 @@ class IMM(TransferMethod):
         if is_new_head:
             share = _rescaling(model, networks[-1]["weights"], weights, episode)
             new_heads = [*new_heads, {"names": own, "from": len(networks), "share": share}]
-        fishers = [vars(precision) for precision in task_precisions(model, weights, episode, self.precision)]
+        fishers = [vars(precision) for precision in task_precisions(model, weights, episode, self.precision, self.smoothing)]
         network = {"weights": weights, "head": episode.head, "size": episode.size, "fishers": fishers}
         return {"weights": weights, "networks": [*networks, network], "new heads": new_heads}
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..data.examples import Examples
 from .episode import Episode
-from .method import State
 from .point import PointMethod, trainable_copy
+from .state import State
 from .training_layers import TrainingLayers
 
 __all__ = ["Joint"]

@@ -13,8 +13,8 @@ from ..models.net import BayesianNet
 from ..models.network import Weights
 from ..settings import check_number
 from .episode import Episode
-from .method import State
 from .point import Penalty, PointMethod
+from .state import State
 
 __all__ = ["LwF", "distillation"]
 

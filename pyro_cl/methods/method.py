@@ -13,11 +13,9 @@ from ..models.prediction import Prediction
 from ..settings import Settings, check_choice, check_count, check_number
 from .episode import Episode
 from .loop import descend
+from .state import State
 
-__all__ = ["Method", "Predictor", "State"]
-
-State = dict[str, Any]
-"""Tensors, posteriors and plain data, in dictionaries and lists."""
+__all__ = ["Method", "Predictor"]
 
 Predictor = Callable[..., Prediction]
 

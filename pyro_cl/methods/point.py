@@ -14,7 +14,8 @@ from ..models.network import Weights
 from ..models.prediction import average
 from ..models.targets import aligned
 from .episode import Episode
-from .method import Method, Predictor, State
+from .method import Method, Predictor
+from .state import State
 from .training_layers import TrainingLayers
 
 __all__ = ["Penalty", "PointMethod", "ensemble_predictor", "likelihood_at", "trainable_copy"]

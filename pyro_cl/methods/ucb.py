@@ -12,7 +12,7 @@ from ..guides.mean_field import MeanField
 from ..guides.natural import components_of
 from ..settings import check_number
 from .episode import Episode
-from .method import State
+from .state import State
 from .variational import VariationalMethod
 
 __all__ = ["UCB"]

@@ -20,8 +20,9 @@ from ..models.net import BayesianNet
 from ..settings import check_choice, check_count, check_number
 from .curvature_schedule import CurvatureSchedule
 from .episode import Episode
-from .method import Method, Predictor, State
+from .method import Method, Predictor
 from .predictive import posterior_predictor
+from .state import State
 
 __all__ = ["VariationalMethod"]
 

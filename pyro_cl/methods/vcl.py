@@ -20,8 +20,9 @@ from ..settings import check_choice, check_number
 from . import own_model
 from .curvature_schedule import CurvatureSchedule
 from .episode import Episode
-from .method import Predictor, State
+from .method import Predictor
 from .quasi_newton import converge
+from .state import State
 from .variational import VariationalMethod
 
 __all__ = ["VCL"]

@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 
 from ..settings import check_choice, check_count, check_number
 
-__all__ = ["Bernoulli", "Categorical", "Gaussian", "Likelihood", "Poisson", "as_likelihood"]
+__all__ = ["NAMED", "Bernoulli", "Categorical", "Gaussian", "Likelihood", "Poisson", "as_likelihood"]
 
 Likelihood = Callable[[Tensor], Distribution]
 
@@ -49,7 +49,7 @@ class Gaussian(nn.Module):
         super().__init__()
         check_number("noise", noise)
         check_count("outputs", outputs)
-        self.noise = noise
+        self.noise, self.outputs = noise, outputs
         if noise is None:
             self.noise_exponent = nn.Parameter(torch.zeros(outputs))
 
@@ -61,11 +61,11 @@ class Gaussian(nn.Module):
         return f"noise={self.noise}"
 
 
-_NAMED = {"categorical": Categorical, "bernoulli": Bernoulli, "gaussian": Gaussian, "poisson": Poisson}
+NAMED: dict[str, type[nn.Module]] = {"categorical": Categorical, "bernoulli": Bernoulli, "gaussian": Gaussian, "poisson": Poisson}
 
 
 def as_likelihood(likelihood: str | Likelihood) -> Likelihood:
     if callable(likelihood):
         return likelihood
-    check_choice("likelihood", likelihood, _NAMED)
-    return _NAMED[likelihood]()
+    check_choice("likelihood", likelihood, NAMED)
+    return NAMED[likelihood]()

@@ -38,6 +38,8 @@ class MultiHead(nn.Module):
 class MLP(MultiHead):
     """A fully connected network. `sizes` runs from the input, which it flattens, to each head's output.
 
+    With `gain`, weights start from N(0, gain^2 / inputs) in place of torch's default, whose gain is 0.58.
+
     >>> import torch
     >>> MLP([784, 256, 256, 2], heads=5)(torch.zeros(8, 784), head=3).shape
     torch.Size([8, 2])
@@ -49,16 +51,26 @@ class MLP(MultiHead):
         heads: int = 1,
         activation: Callable[[], nn.Module] = nn.ReLU,
         dropout: float = 0.0,
+        gain: float | None = None,
     ) -> None:
         if len(sizes) < 2:
             raise ValueError(f"sizes needs at least an input and an output size, not {list(sizes)}.")
         for size in sizes:
             check_count("each layer size", size)
         check_number("dropout", dropout, zero=True, below=1)
+        check_number("gain", gain)
         layers: list[nn.Module] = []
         for inputs, outputs in itertools.pairwise(sizes[:-1]):
             layers += [nn.Linear(inputs, outputs), activation(), *([nn.Dropout(dropout)] if dropout else [])]
         super().__init__(nn.Sequential(*layers), sizes[-2], sizes[-1], heads)
+        self.sizes, self.dropout, self.is_plain = [int(size) for size in sizes], dropout, activation is nn.ReLU
+        self.gain = gain
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for layer in self.modules():
+            if self.gain and isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=self.gain / layer.in_features**0.5)
 
     def forward(self, x: Tensor, head: int = 0) -> Tensor:
         return super().forward(x if x.dim() == 2 else x.reshape(len(x), -1), head)

@@ -72,7 +72,7 @@ class Network:
     def redrawn_tensors(self) -> Weights:
         """`tensors` after each layer's `reset_parameters`, on a copy. Others keep their values."""
         module = copy.deepcopy(self.module)
-        for layer in module.modules():
+        for layer in reversed(list(module.modules())):  # parents last, so that their own rule stands
             if hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()  # type: ignore[operator]
             elif isinstance(layer, nn.MultiheadAttention) and layer.in_proj_weight is not None:

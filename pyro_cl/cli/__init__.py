@@ -1,0 +1,22 @@
+"""The `pyro-cl` command."""
+
+import sys
+from collections.abc import Sequence
+
+from .parser import parser
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(parser().parse_args(arguments))
+    try:
+        from . import commands  # It imports torch, which `--help` should not wait for.
+
+        return getattr(commands, options.pop("command"))(options)
+    except (ValueError, OSError, FloatingPointError) as error:
+        print(f"pyro-cl: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("pyro-cl: interrupted. Run the same command to resume.", file=sys.stderr)
+        return 130
