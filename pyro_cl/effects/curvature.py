@@ -17,6 +17,8 @@ __all__ = ["MEASURING", "Chunk", "Curvature"]
 MEASURING = ContextVar("measuring", default=False)
 """Set while curvature is measured, when a network must run as it predicts although gradients are on."""
 
+FLOOR = [0.0]
+
 Chunk = tuple[Callable[[Mapping[str, Tensor], Tensor], Distribution], int, Tensor | None]
 """A function from weights and row numbers to those rows' likelihood, how many rows there are, and any fixed labels."""
 
@@ -40,7 +42,7 @@ class Curvature:
         totals = [torch.zeros_like(precision.values) for precision in precisions]
         for number, gradients in self._gradients(precisions):
             totals[number] += gradients.squares(precisions[number].rows, precisions[number].columns)
-        return totals
+        return [total.lerp(total.mean(0, keepdim=True), FLOOR[0]) for total in totals]
 
     def rebased(self, priors: Sequence[Precision], weight: float, widest: Sequence[int]) -> list[Precision]:
         """Each prior, projected into the eigenbasis of its own moments plus `weight` times these examples'.
