@@ -4,12 +4,18 @@ from pathlib import Path
 
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 
 import pyro_cl as cl
 from pyro_cl.methods.state import tensors_in
 
 ROOT = Path(__file__).parent.parent
+
+
+def approx(expected, **tolerance):
+    """`pytest.approx`, which takes no tensors of its own."""
+    return pytest.approx(expected.tolist() if isinstance(expected, torch.Tensor) else expected, **tolerance)
 
 
 def normal_mean(y):

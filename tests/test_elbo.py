@@ -7,7 +7,7 @@ import torch
 from pyro import poutine
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
-from support import blobs, mean_and_error, normal_mean, perturb, small_net
+from support import approx, blobs, mean_and_error, normal_mean, perturb, small_net
 from torch import nn
 from torch.distributions import biject_to, kl_divergence
 
@@ -27,9 +27,9 @@ def test_both_terms_match_their_closed_forms():
     q = guide.posterior()["mean"]
     found = terms(normal_mean, guide, Y, particles=20_000, kl_weight=0.25)
     expected = (dist.Normal(q.mean, 1.0).log_prob(Y) - q.variance / 2).sum()
-    assert found.log_likelihood == pytest.approx(expected, abs=0.03)
-    assert found.kl == pytest.approx(kl_divergence(q, dist.Normal(0.0, 2.0)), rel=1e-5)
-    assert found.loss == pytest.approx(0.25 * found.kl - found.log_likelihood)
+    assert found.log_likelihood == approx(expected, abs=0.03)
+    assert found.kl == approx(kl_divergence(q, dist.Normal(0.0, 2.0)), rel=1e-5)
+    assert found.loss == approx(0.25 * found.kl - found.log_likelihood)
     assert found.sampled == ()
 
 
@@ -51,16 +51,16 @@ def test_the_kl_is_theorem_1_for_each_gate(gate):
             total += (q.weights * (parts + gates * (gate != "network" or i == 0))).sum()
         return total
 
-    assert terms(model, first, x, y).kl == pytest.approx(by_hand(prior, None), rel=1e-4)
-    assert terms(next_model, second, x, y).kl == pytest.approx(by_hand(second.posterior(), prior), rel=1e-3)
+    assert terms(model, first, x, y).kl == approx(by_hand(prior, None), rel=1e-4)
+    assert terms(next_model, second, x, y).kl == approx(by_hand(second.posterior(), prior), rel=1e-3)
 
 
 def test_one_component_equals_mean_field():
     model, (x, y) = small_net(), blobs()
     guides = [cl.Guide(model, family, args=(x, y), init_scale=0.3) for family in (cl.MeanField(), cl.Mixture(1))]
     plain, single = (terms(model, guide, x, y, particles=4000) for guide in guides)
-    assert single.kl == pytest.approx(plain.kl, rel=1e-6)
-    assert single.log_likelihood == pytest.approx(plain.log_likelihood, rel=0.01)
+    assert single.kl == approx(plain.kl, rel=1e-6)
+    assert single.log_likelihood == approx(plain.log_likelihood, rel=0.01)
 
 
 def losses_and_gradients(model, guide, elbo, args, rounds):
@@ -105,7 +105,7 @@ def test_a_wide_layer_in_half_precision_agrees_with_the_plain_path():
     model, args = cl.BayesianNet(cl.MLP([128, 128, 2])), blobs(256, 128)
     guide = cl.Guide(model, cl.MeanField(), args=args, init_scale=1e-4)
     fast, plain = (losses_and_gradients(model, guide, cl.BoundELBO(2, 0.0, fast=f), args, 2)[0] for f in (True, False))
-    assert fast[0] == pytest.approx(plain[0], rel=2e-3)
+    assert fast[0] == approx(plain[0], rel=2e-3)
     assert (fast - plain)[1:].norm() < 0.05 * plain[1:].norm()
 
 
@@ -121,7 +121,7 @@ def test_minibatch_losses_average_to_the_full_loss_with_a_short_last_batch():
     model, (x, y) = small_net(), blobs(50)
     guide, elbo = cl.Guide(model, cl.MeanField(), args=(x, y), init_scale=1e-6), cl.BoundELBO()
     parts = [len(b) / 50 * elbo.loss(model, guide, x[b], y[b], size=50) for b in torch.arange(50).split(16)]
-    assert sum(parts) == pytest.approx(elbo.loss(model, guide, x, y), rel=1e-5)
+    assert sum(parts) == approx(elbo.loss(model, guide, x, y), rel=1e-5)
 
 
 def test_no_latent_is_scored_where_the_kl_is_closed():
@@ -160,7 +160,7 @@ def test_a_non_gaussian_prior_gives_the_quadrature_kl_and_says_if_it_was_sampled
     log_p = prior.log_prob(transform(free)) + transform.log_abs_det_jacobian(free, transform(free))
     found = terms(model, guide, particles=50_000)
     expected = torch.trapezoid(q.log_prob(free).exp() * (q.log_prob(free) - log_p), free)
-    assert found.kl == pytest.approx(expected, abs=1e-4 if is_closed else 0.02)
+    assert found.kl == approx(expected, abs=1e-4 if is_closed else 0.02)
     assert found.sampled == (() if is_closed else ("z",))
 
 
@@ -171,7 +171,7 @@ def test_a_sampled_kl_uses_true_draws_under_a_relaxed_gate(gate):
 
     guide = cl.Guide(model, cl.Mixture(2, gate=gate, init={"z": [[-2.0], [2.0]]}))
     expected = kl_divergence(dist.Normal(2.0, 0.1), dist.Normal(0.0, 3.0)) - math.log(2)
-    assert terms(model, guide, particles=5000, kl="sampled").kl == pytest.approx(expected, abs=0.03)
+    assert terms(model, guide, particles=5000, kl="sampled").kl == approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize("family", [cl.MeanField(), cl.FullCovariance()])
@@ -185,7 +185,7 @@ def test_a_prior_that_depends_on_a_latent_gives_the_exact_kl(family):
     q = dist.MultivariateNormal(values.mean(1), values.cov())
     p = dist.MultivariateNormal(torch.zeros(2), torch.tensor([[1.0, 1.0], [1.0, 1.25]]))
     found = terms(model, guide, particles=100_000)
-    assert found.kl == pytest.approx(kl_divergence(q, p), rel=0.02)
+    assert found.kl == approx(kl_divergence(q, p), rel=0.02)
     assert "child" in found.sampled
 
 
@@ -198,7 +198,7 @@ def test_the_models_scale_and_mask_apply_to_a_closed_kl():
 
     guide = perturb(cl.Guide(model, cl.MeanField()))
     each = kl_divergence(guide.posterior()["z"], dist.Normal(0.0, 1.0))
-    assert terms(model, guide).kl == pytest.approx(0.5 * each[mask].sum(), rel=1e-5)
+    assert terms(model, guide).kl == approx(0.5 * each[mask].sum(), rel=1e-5)
     with pytest.raises(ValueError, match="masks z unevenly"):
         terms(model, cl.Guide(model, cl.FullCovariance()))
 
@@ -213,7 +213,7 @@ def test_a_subsampled_model_has_the_full_models_loss_on_average(family):
     guide = perturb(cl.Guide(model, family, args=(2,), init_scale=0.5))
     assert guide.posterior()["z"].mean.shape == (5,)
     part, full = (terms(model, guide, size, particles=40_000).loss for size in (2, 5))
-    assert part == pytest.approx(full, rel=0.01)
+    assert part == approx(full, rel=0.01)
 
 
 def test_an_explicit_subsample_is_the_models_own():
@@ -234,7 +234,7 @@ def test_a_model_that_vmap_refuses_falls_back_to_a_loop():
         pyro.sample("y", dist.Normal(mean if mean.item() < 100 else 0.0, 1.0).expand([5]).to_event(1), obs=y)
 
     guide = cl.Guide(model, cl.MeanField(), args=(Y,), init_scale=1e-4)
-    assert terms(model, guide, Y, particles=4).loss == pytest.approx(terms(normal_mean, guide, Y).loss, rel=1e-3)
+    assert terms(model, guide, Y, particles=4).loss == approx(terms(normal_mean, guide, Y).loss, rel=1e-3)
 
 
 def test_stock_svi_finds_a_conjugate_posterior():
@@ -242,20 +242,20 @@ def test_stock_svi_finds_a_conjugate_posterior():
     svi = SVI(normal_mean, guide, pyro.optim.ClippedAdam({"lr": 0.1, "lrd": 0.99}), cl.BoundELBO(32))
     for _ in range(300):
         svi.step(Y)
-    assert guide.posterior()["mean"].mean == pytest.approx(Y.sum() / 5.25, abs=0.04)
-    assert guide.posterior()["mean"].stddev == pytest.approx(5.25**-0.5, rel=0.07)
+    assert guide.posterior()["mean"].mean == approx(Y.sum() / 5.25, abs=0.04)
+    assert guide.posterior()["mean"].stddev == approx(5.25**-0.5, rel=0.07)
 
 
 def test_a_handwritten_guide_is_sampled_only_when_asked():
     def gaussian(y):
         pyro.sample("mean", dist.Normal(1.0, 0.5))
 
-    assert terms(normal_mean, gaussian, Y).kl == pytest.approx(kl_divergence(dist.Normal(1.0, 0.5), dist.Normal(0, 2.0)))
+    assert terms(normal_mean, gaussian, Y).kl == approx(kl_divergence(dist.Normal(1.0, 0.5), dist.Normal(0, 2.0)))
     auto = AutoNormal(normal_mean)
     with pytest.raises(ValueError, match="kl='sampled'"):
         terms(normal_mean, auto, Y)
     ours = terms(normal_mean, auto, Y, particles=300, kl="sampled").loss
-    assert ours == pytest.approx(Trace_ELBO(300).loss(normal_mean, auto, Y), abs=0.3)
+    assert ours == approx(Trace_ELBO(300).loss(normal_mean, auto, Y), abs=0.3)
 
 
 def test_a_loss_that_is_not_finite_names_its_site():

@@ -9,7 +9,7 @@ from pyro import poutine
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoNormal
 from pyro.infer.inspect import get_model_relations
-from support import blobs, normal_mean, perturb, regression, small_net
+from support import approx, blobs, normal_mean, perturb, regression, small_net
 
 import pyro_cl as cl
 
@@ -78,7 +78,7 @@ def test_a_carried_prior_keeps_its_support_and_its_joint_density(family):
     for name, value in draws.items():
         assert original.nodes[name]["fn"].support.check(value).all()
         assert posterior[name].support.check(posterior[name].sample([5])).all()
-    assert trace.log_prob_sum(lambda name, _: name in draws) == pytest.approx(posterior.log_prob(draws), abs=1e-3)
+    assert trace.log_prob_sum(lambda name, _: name in draws) == approx(posterior.log_prob(draws), abs=1e-3)
     assert AutoNormal(cl.with_prior(constrained, posterior))(y)["positive"] > 0
 
 
@@ -91,7 +91,7 @@ def test_marginal_moments_and_quantiles_match_draws(family):
         assert torch.allclose(marginal.stddev, draws[name].std(0), atol=0.01, rtol=0.03)
         assert torch.allclose(quantiles[name], draws[name].quantile(torch.tensor([0.1, 0.9]), 0), atol=0.03, rtol=0.02)
     summary = posterior.summary()
-    assert summary.loc["interval[1]", "mean"] == pytest.approx(posterior["interval"].mean[1])
+    assert summary.loc["interval[1]", "mean"] == approx(posterior["interval"].mean[1])
     assert len(summary) == 1 + 3 + 9 + 2
 
 
@@ -99,9 +99,9 @@ def test_a_positive_marginal_is_the_log_normal():
     guide = perturb(cl.Guide(constrained, cl.MeanField(), args=(torch.ones(2),)))
     module, found = guide.blocks[0], guide.posterior()["positive"]
     expected = dist.LogNormal(module.loc.detach(), module.scale().detach())
-    assert found.mean == pytest.approx(expected.mean, rel=1e-5)
-    assert found.variance == pytest.approx(expected.variance, rel=1e-3)
-    assert found.log_prob(torch.tensor(0.9)) == pytest.approx(expected.log_prob(torch.tensor(0.9)), rel=1e-4)
+    assert found.mean == approx(expected.mean, rel=1e-5)
+    assert found.variance == approx(expected.variance, rel=1e-3)
+    assert found.log_prob(torch.tensor(0.9)) == approx(expected.log_prob(torch.tensor(0.9)), rel=1e-4)
 
 
 @pytest.mark.parametrize("stock", [Trace_ELBO, TraceMeanField_ELBO])
@@ -119,7 +119,7 @@ def test_stock_elbos_give_the_right_loss(stock, family, is_carried):
         model = cl.with_prior(model, guide.posterior())
         guide = perturb(cl.Guide(model, family, args=(y,)), 0.2)
     found = stock(num_particles=40_000, vectorize_particles=True, max_plate_nesting=1).loss(model, guide, y)
-    assert found == pytest.approx(cl.BoundELBO(20_000, kl="sampled").loss(model, guide, y), rel=0.02)
+    assert found == approx(cl.BoundELBO(20_000, kl="sampled").loss(model, guide, y), rel=0.02)
 
 
 @pytest.mark.parametrize("stock", [Trace_ELBO, TraceMeanField_ELBO])
@@ -135,7 +135,7 @@ def test_a_network_works_under_vectorised_particles():
     model, x = cl.BayesianNet(cl.MLP([2, 3, 1]), "gaussian"), X
     guide = cl.Guide(model, cl.MeanField(), args=(x, Y), init_scale=0.02)
     found = Trace_ELBO(num_particles=300, vectorize_particles=True).loss(model, guide, x, Y)
-    assert found == pytest.approx(cl.BoundELBO(300).loss(model, guide, x, Y), rel=0.02)
+    assert found == approx(cl.BoundELBO(300).loss(model, guide, x, Y), rel=0.02)
 
 
 @pytest.mark.parametrize("parallel", [False, True])
@@ -176,7 +176,7 @@ def test_nuts_sees_a_carried_prior():
     posterior = cl.Learner(normal_mean, cl.VCL(cl.MeanField())).update(torch.full((20,), 5.0)).posterior
     mcmc = MCMC(NUTS(cl.with_prior(normal_mean, posterior)), 150, 50, disable_progbar=True)
     mcmc.run(torch.full((20,), 3.0))
-    assert mcmc.get_samples()["mean"].mean() == pytest.approx(160 / 40.25, abs=0.08)
+    assert mcmc.get_samples()["mean"].mean() == approx(160 / 40.25, abs=0.08)
 
 
 def test_priors_can_be_given_as_plain_distributions():
@@ -192,7 +192,7 @@ def test_a_scale_has_its_parameter_count_and_starts_where_it_is_told(scale, coun
     module = scale.build(torch.full((30, 5, 2, 2), 0.05))
     assert sum(p.numel() for p in module.parameters()) == count
     assert module().shape == (30, 5, 2, 2)
-    assert module().log().mean().exp().item() == pytest.approx(0.05, rel=0.1)
+    assert module().log().mean().exp().item() == approx(0.05, rel=0.1)
     for shape in [(30,), (2, 3)]:  # a bias, and a matrix that factors would not shrink
         assert sum(p.numel() for p in scale.build(torch.ones(shape)).parameters()) == torch.Size(shape).numel()
 
@@ -218,9 +218,9 @@ def test_components_start_apart_with_the_first_logit_fixed(init):
 def test_the_temperature_is_annealed_geometrically():
     guide = cl.Guide(normal_mean, cl.Mixture(2, temperature=(1.0, 0.01)), args=(Y,))
     guide.anneal(0.5)
-    assert guide.posterior()["mean"].temperature == pytest.approx(0.1)
+    assert guide.posterior()["mean"].temperature == approx(0.1)
     learner = cl.Learner(small_net(), cl.VCL(cl.Mixture(2, temperature=(1.0, 0.01)), epochs=3)).update(*blobs())
-    assert learner.posterior["body.0.bias"].temperature == pytest.approx(0.01)
+    assert learner.posterior["body.0.bias"].temperature == approx(0.01)
 
 
 def discrete():

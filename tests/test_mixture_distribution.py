@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from support import approx
 
 import pyro_cl as cl
 from pyro_cl.distributions.bound import matched_bound
@@ -42,7 +43,7 @@ def test_the_bound_is_at_least_the_true_kl(q, p):
 def test_the_bound_is_never_looser_than_theorem_1(q, p):
     gates = torch.distributions.kl_divergence(dist.Categorical(logits=q.logits), dist.Categorical(logits=p.logits))
     parts = torch.stack(list(map(torch.distributions.kl_divergence, q.components, p.components)))
-    assert matched_bound(q.log_weights, p.log_weights, parts) == pytest.approx(gates + q.weights @ parts)
+    assert matched_bound(q.log_weights, p.log_weights, parts) == approx(gates + q.weights @ parts)
     assert cl.kl_bound(q, p) <= gates + q.weights @ parts + 1e-9
 
 
@@ -54,12 +55,12 @@ def test_the_bound_against_itself_is_zero_under_any_labels(q, order):
 
 def test_the_bound_is_tight_for_separate_modes_and_unequal_counts():
     q, p = mixture([0, 0.5], [-6, 6], [0.5, 0.4]), mixture([0, 0, 1], [6.2, 0, -6], [0.5, 0.5, 0.5])
-    assert cl.kl_bound(q, p) == pytest.approx(quadrature_kl(stock(q), stock(p)), abs=1e-4)
+    assert cl.kl_bound(q, p) == approx(quadrature_kl(stock(q), stock(p)), abs=1e-4)
 
 
 def test_the_bound_survives_a_weight_that_underflows():
     q, p = (mixture(logits, [0, 50], [1, 1], torch.float32) for logits in ([0, 0], [0, -200]))
-    assert cl.kl_bound(q, p) == pytest.approx(100 - 0.6931, abs=1e-3)
+    assert cl.kl_bound(q, p) == approx(100 - 0.6931, abs=1e-3)
 
 
 def test_the_gaussian_kl_is_not_negative_near_its_minimum():
@@ -73,7 +74,7 @@ def test_density_moments_and_quantiles_are_those_of_the_true_mixture(q):
     assert torch.allclose(q.log_prob(values), stock(q).log_prob(values))
     assert torch.allclose(q.mean, stock(q).mean)
     assert torch.allclose(q.variance, stock(q).variance)
-    assert stock(q).cdf(q.icdf(torch.tensor(0.3))) == pytest.approx(0.3, abs=1e-6)
+    assert stock(q).cdf(q.icdf(torch.tensor(0.3))) == approx(0.3, abs=1e-6)
 
 
 def test_sample_is_true_and_rsample_is_relaxed():
@@ -105,4 +106,4 @@ def test_the_scale_mixture_matches_torch_and_is_finite_in_the_tails():
     reference = stock(mixture(torch.tensor([0.25, 0.75]).log(), [0, 0], [1, 0.0025]))
     assert torch.allclose(prior.log_prob(values).double(), reference.log_prob(values.double()), rtol=1e-5)
     q = dist.Normal(torch.tensor(0.3).double(), 0.05)
-    assert prior.divergence_bound(q) == pytest.approx(quadrature_kl(q, reference), abs=1e-3)
+    assert prior.divergence_bound(q) == approx(quadrature_kl(q, reference), abs=1e-3)

@@ -8,7 +8,7 @@ from pyro.infer import MCMC, NUTS
 from pyro.infer.autoguide import AutoMultivariateNormal
 from pyro.nn import PyroModule, PyroParam
 from sklearn.datasets import load_breast_cancer
-from support import exact_regression, normal_mean, regression
+from support import approx, exact_regression, normal_mean, regression
 from torch.distributions import constraints
 
 import pyro_cl as cl
@@ -63,8 +63,8 @@ def test_correlated_families_match_the_exact_posterior_of_a_collinear_regression
 def test_a_conjugate_mean_is_found_even_far_from_its_prior(centre):
     y = centre + torch.randn(90)
     found = learn(normal_mean, cl.MeanField(), batches([30, 10, 50], y)).posterior["mean"]
-    assert found.mean == pytest.approx(y.sum() / 90.25, abs=0.01)
-    assert found.stddev == pytest.approx(90.25**-0.5, rel=0.02)
+    assert found.mean == approx(y.sum() / 90.25, abs=0.01)
+    assert found.stddev == approx(90.25**-0.5, rel=0.02)
 
 
 @pytest.mark.parametrize("kind", ["beta", "gamma"])
@@ -80,7 +80,7 @@ def test_conjugate_streams_with_constrained_sites(kind):
     exact = dist.Beta(2 + y.sum(), 152 - y.sum()) if kind == "beta" else dist.Gamma(2 + y.sum(), 151.0)
     found = learn(model, cl.MeanField(), batches([40, 20, 90], y)).posterior["rate"]
     assert abs(found.mean - exact.mean) < 0.1 * exact.stddev
-    assert found.stddev == pytest.approx(exact.stddev, rel=0.05)
+    assert found.stddev == approx(exact.stddev, rel=0.05)
 
 
 def test_sequential_logistic_regression_matches_nuts_on_all_the_data():
@@ -105,9 +105,9 @@ def test_the_mixture_of_figure_1_is_recovered():
         pyro.sample("z", dist.MixtureSameFamily(gates, parts))
 
     found = learn(model, cl.Mixture(2, estimator="exact", init={"z": [0.0, 1.0]}), [()], kl="sampled").posterior["z"]
-    assert found.weights.tolist() == pytest.approx([0.7541, 0.2459], abs=0.01)
-    assert found.locs.tolist() == pytest.approx([-0.0071, 1.0033], abs=0.01)
-    assert found.scales.tolist() == pytest.approx([0.2134, 0.1970], abs=0.01)
+    assert found.weights.tolist() == approx([0.7541, 0.2459], abs=0.01)
+    assert found.locs.tolist() == approx([-0.0071, 1.0033], abs=0.01)
+    assert found.scales.tolist() == approx([0.2134, 0.1970], abs=0.01)
 
 
 @pytest.mark.parametrize("init", ["jitter", {"z": [-1.0, 1.0]}])
@@ -121,8 +121,8 @@ def test_two_modes_keep_their_weights_over_three_tasks(init):
     density = (dist.Normal(0.3, 1.5).log_prob(grid) + dist.Normal(grid[:, None] ** 2, 1.0).log_prob(y).sum(1)).softmax(0)
     learner = learn(model, cl.Mixture(2, estimator="exact", init=init), batches([10, 10, 10], y), kl="sampled")
     found = learner.posterior["z"]
-    assert found.weights[found.locs.argmax()] == pytest.approx(density[grid > 0].sum(), abs=0.01)
-    assert found.locs.abs().tolist() == pytest.approx([(density @ grid.abs()).item()] * 2, abs=0.01)
+    assert found.weights[found.locs.argmax()] == approx(density[grid > 0].sum(), abs=0.01)
+    assert found.locs.abs().tolist() == approx([(density @ grid.abs()).item()] * 2, abs=0.01)
 
 
 def schools(y):
@@ -134,11 +134,11 @@ def schools(y):
 def test_local_sites_are_new_in_each_task_and_global_ones_are_carried():
     y = 3 + 2**0.5 * torch.randn(12)
     new = learn(schools, cl.FullCovariance(), batches([5, 7], y), local=["effect"]).posterior["population"]
-    assert new.mean == pytest.approx(y.sum() / 2 / 6.04, abs=0.02)
-    assert new.stddev == pytest.approx(6.04**-0.5, rel=0.02)
+    assert new.mean == approx(y.sum() / 2 / 6.04, abs=0.02)
+    assert new.stddev == approx(6.04**-0.5, rel=0.02)
     same = learn(schools, cl.FullCovariance(), batches([6, 6], y), local=[]).posterior["population"]
-    assert same.mean == pytest.approx(y.sum() / 3 / 4.04, abs=0.02)
-    assert same.stddev == pytest.approx(4.04**-0.5, rel=0.02)
+    assert same.mean == approx(y.sum() / 3 / 4.04, abs=0.02)
+    assert same.stddev == approx(4.04**-0.5, rel=0.02)
     with pytest.raises(ValueError, match=r"local=\['effect'\].*local=\[\]"):
         learn(schools, cl.MeanField(), [(y,)])
 
@@ -187,7 +187,7 @@ def test_point_parameters_live_in_the_learners_state(make, local_params, tmp_pat
         model, y = make(), 2 + 3 * torch.randn(400)
         learn(model, cl.MeanField(), [(400, y)]).save(tmp_path / "run.pt")
         assert not pyro.get_param_store().keys()
-        assert cl.Learner.load(tmp_path / "run.pt", model).predict(1).stddev == pytest.approx(y.std(), rel=0.01)
+        assert cl.Learner.load(tmp_path / "run.pt", model).predict(1).stddev == approx(y.std(), rel=0.01)
         assert getattr(model, "noise", 1.0) == 1.0
 
 
@@ -211,8 +211,8 @@ def subsampled(y):
 def test_minibatches_give_the_full_data_posterior(model, settings):
     y = 2 + torch.randn(100)
     found = learn(model, cl.MeanField(), [(y,)], **settings).posterior["mean"]
-    assert found.mean == pytest.approx(y.sum() / 100.25, abs=0.03)
-    assert found.stddev == pytest.approx(0.1, rel=0.1)
+    assert found.mean == approx(y.sum() / 100.25, abs=0.03)
+    assert found.stddev == approx(0.1, rel=0.1)
 
 
 def test_diagnostics_show_what_mean_field_loses():
@@ -228,9 +228,9 @@ def test_diagnostics_show_what_mean_field_loses():
 def test_diagnostics_of_a_mixture(distance, gap):
     y = torch.zeros(3)
     guide = cl.Guide(normal_mean, cl.Mixture(2, init={"mean": [-distance, distance]}), args=(y,))
-    assert cl.diagnostics.bound_gap(normal_mean, guide, (y,)).loc["mean", "gap"] == pytest.approx(gap, abs=0.07)
+    assert cl.diagnostics.bound_gap(normal_mean, guide, (y,)).loc["mean", "gap"] == approx(gap, abs=0.07)
     row = cl.diagnostics.collapse(guide.posterior()).loc["mean"]
-    assert (row.effective_components, row.weights_collapsed) == (pytest.approx(2), False)
+    assert (row.effective_components, row.weights_collapsed) == (approx(2), False)
     assert row.components_collapsed == (distance == 0)
     guide.blocks[0].logits.data.fill_(9)
     assert cl.diagnostics.collapse(guide.posterior()).loc["mean", "weights_collapsed"]

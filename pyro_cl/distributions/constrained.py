@@ -115,9 +115,10 @@ def constrain(base: Distribution, shape: torch.Size, support: constraints.Constr
     """`Constrained`, or `base` itself where there is nothing to change, so that its parameters show."""
     if not (is_real(support) and value_shape(base) == shape and isinstance(base, Normal | MixtureDistribution)):
         return Constrained(base, shape, support)
-    if isinstance(base, MixtureDistribution) or not support.event_dim:
+    if isinstance(base, MixtureDistribution):
         return base
-    return dist.Independent(base, support.event_dim)
+    # A copy, so that changing it in place cannot change the next prior.
+    return dist.Normal(base.mean.clone(), base.stddev.clone()).to_event(support.event_dim)
 
 
 def quantiles(distribution: Distribution, probabilities: Sequence[float]) -> Tensor:

@@ -1,13 +1,13 @@
 """A diagonal Gaussian and the sums over it that a training step spends its time on, with gradients by hand."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, kl_divergence
+from torch.distributions.utils import lazy_property
 
 __all__ = ["DiagonalNormal", "blend", "summed_kl"]
 
@@ -20,15 +20,15 @@ class DiagonalNormal(dist.Normal):
         vars(self).update({"scale": scale} if variance is None else {"variance": variance})
         Distribution.__init__(self, loc.shape, validate_args=False)
 
-    @cached_property
+    @lazy_property
     def scale(self) -> Tensor:  # type: ignore[override]
         return self.variance.sqrt()
 
-    @cached_property
+    @lazy_property
     def variance(self) -> Tensor:  # type: ignore[override]
         return self.scale * self.scale
 
-    @cached_property
+    @lazy_property
     def precision(self) -> Tensor:
         return self.variance.reciprocal()
 

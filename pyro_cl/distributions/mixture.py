@@ -1,13 +1,13 @@
 """A finite mixture with the relaxed draws of Phan et al. (2022), Algorithm 1."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints
+from torch.distributions.utils import lazy_property
 
 from .diagonal import DiagonalNormal, blend
 from .gaussian import is_elementwise, value_shape
@@ -51,7 +51,7 @@ class MixtureDistribution(dist.TorchDistribution):
     def support(self) -> constraints.Constraint:  # type: ignore[override]
         return constraints.independent(constraints.real, self.event_dim)
 
-    @cached_property
+    @lazy_property
     def log_weights(self) -> Tensor:
         return self.logits.log_softmax(0)
 

@@ -15,14 +15,14 @@ from torch.distributions import (
     MixtureSameFamily,
     MultivariateNormal,
     Normal,
-    Transform,
+    biject_to,
     constraints,
 )
 
 from .gaussian import without_events
 from .mixture import MixtureDistribution
 
-__all__ = ["LogGamma", "is_real", "scalar_support", "unconstrained"]
+__all__ = ["LogGamma", "is_real", "scalar_support", "support_of", "unconstrained"]
 
 
 def scalar_support(support: constraints.Constraint) -> constraints.Constraint:
@@ -30,6 +30,15 @@ def scalar_support(support: constraints.Constraint) -> constraints.Constraint:
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     return support
+
+
+def support_of(prior: Distribution) -> constraints.Constraint:
+    """Its support, without the wrapper that torch puts around a mixture's, which has no map to the real line."""
+    support, wrapper = without_events(prior).support, constraints.MixtureSameFamilyConstraint
+    assert support is not None
+    support = support.base_constraint if isinstance(support, wrapper) else support
+    missing = len(prior.event_shape) - support.event_dim
+    return constraints.independent(support, missing) if missing else support
 
 
 def is_real(support: constraints.Constraint) -> bool:
@@ -59,8 +68,8 @@ class LogGamma(TorchDistribution):
 class _PulledBack(TorchDistribution):
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 
-    def __init__(self, prior: Distribution, transform: Transform, shape: torch.Size) -> None:
-        self.prior, self.transform = prior, transform
+    def __init__(self, prior: Distribution, shape: torch.Size) -> None:
+        self.prior, self.transform = prior, biject_to(support_of(prior))
         batched = len(prior.batch_shape)
         super().__init__(shape[:batched], shape[batched:], validate_args=False)
 
@@ -84,7 +93,7 @@ def unconstrained(prior: Distribution, shape: torch.Size) -> Distribution:
         return LogGamma(torch.ones_like(prior.rate), prior.rate)
     if isinstance(prior, HalfNormal):
         return LogGamma(torch.full_like(prior.scale, 0.5), 0.5 / prior.scale.square(), 2.0)
-    return _PulledBack(prior, torch.distributions.biject_to(prior.support), shape)
+    return _PulledBack(prior, shape)
 
 
 def _as_mixture(prior: MixtureSameFamily, shape: torch.Size) -> Distribution:
@@ -98,6 +107,6 @@ def _as_mixture(prior: MixtureSameFamily, shape: torch.Size) -> Distribution:
         pairs = zip(parts.loc, parts.scale_tril, strict=True)
         components = [MultivariateNormal(loc, scale_tril=root, validate_args=False) for loc, root in pairs]
     else:
-        return _PulledBack(prior, torch.distributions.biject_to(prior.support), shape)
+        return _PulledBack(prior, shape)
     logits = prior.mixture_distribution.logits.expand(*prior.batch_shape, len(components))
     return MixtureDistribution(logits.movedim(-1, 0), components)

@@ -120,7 +120,7 @@ class Member(dist.TorchDistribution):
         density = self._log_marginal(given | {site.name: free}) - self._log_marginal(given)
         # Pyro wants a term per plate element, and scales a subsample up. Equal shares add up either way.
         share = density / site.shape[: site.batch_dims].numel()
-        return share.reshape(*batch[: len(batch) - site.batch_dims], *[1] * site.batch_dims) - jacobian
+        return share.reshape(batch[: len(batch) - site.batch_dims] + (1,) * site.batch_dims) - jacobian
 
     def _log_marginal(self, values: Mapping[str, Tensor]) -> Tensor | float:
         if not values:

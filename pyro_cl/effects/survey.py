@@ -9,9 +9,10 @@ import pyro
 import torch
 from pyro import poutine
 from pyro.distributions import Delta, Unit
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to, constraints
 
+from ..distributions.unconstrained import support_of
 from .member import Member
 from .plates import Message, SiteHandler, select
 from .prior import Carry, Model
@@ -116,8 +117,7 @@ class _Discrete(Exception):
 
 
 def _support(name: str, prior: Distribution) -> constraints.Constraint:
-    support = prior.support
-    assert support is not None
+    support = support_of(prior)
     if support.is_discrete:
         raise _Discrete(
             f"Site {name!r} is a discrete latent, and guides here are continuous. "
@@ -127,13 +127,12 @@ def _support(name: str, prior: Distribution) -> constraints.Constraint:
         biject_to(support)
     except NotImplementedError:
         raise ValueError(f"Site {name!r} has the support {support}, which has no map to the real line.") from None
-    missing = len(prior.event_shape) - support.event_dim
-    return constraints.independent(support, missing) if missing else support
+    return support
 
 
 def _missing_data(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     inner = inspect.unwrap(model)
-    arguments = inspect.signature(getattr(inner, "forward", inner)).bind(*args, **kwargs)
+    arguments = inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner).bind(*args, **kwargs)
     arguments.apply_defaults()
     unset = [name for name, value in arguments.arguments.items() if value is None]
     return f" Its argument {unset[0]!r} is None: if that is the data, pass it." if unset else ""
@@ -181,7 +180,7 @@ class _Probe(SiteHandler):
         subsample = self.subsample(msg, site)
         if name in self.names:
             unmoved = site.transform(select(loc, subsample))
-            if not torch.allclose(biject_to(msg["fn"].support)(select(loc, subsample)), unmoved):
+            if not torch.allclose(biject_to(support_of(msg["fn"]))(select(loc, subsample)), unmoved):
                 raise ValueError(
                     f"The support of site {name!r} depends on another latent, so no fixed posterior describes it. "
                     "Sample it on a fixed range, such as Uniform(0, 1), and rescale the value in the model."

@@ -97,9 +97,9 @@ class BoundELBO(ELBO):
         return ((1 / draws, q.collapse(hard), self.num_particles // draws) for _ in range(draws))
 
     def differentiable_loss(self, model: Model, guide: Model, *args: Any, **kwargs: Any) -> Tensor:
+        terms = self.evaluate(model, guide, args, kwargs)
         if isinstance(guide, Guide):
             guide.register()
-        terms = self.evaluate(model, guide, args, kwargs)
         self.terms = terms.detach()
         loss = terms.loss
         if not loss.isfinite():

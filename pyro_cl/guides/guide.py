@@ -152,12 +152,17 @@ class Guide(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Draw every latent site. This runs the model, so plates and subsamples are always the model's own."""
-        self.register()
         joint = joint_of(fit.factor() for fit in self.fits + self.kept)
+        self.register()
         sites = {site.name: site for fit in self.fits + self.kept for site in fit.sites}
         with _Proposal(joint, sites, self.observations) as proposal:
             self.run_model(*args, **kwargs)
         return proposal.values
+
+    def __getstate__(self) -> dict[str, Any]:
+        for parameter in self.parameters():
+            vars(parameter).pop("unconstrained", None)  # `pyro.param` leaves this weak reference, and sets it anew.
+        return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"prefix": f"guide-{uuid.uuid4().hex[:12]}"})

@@ -3,7 +3,9 @@
 import warnings
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from scipy import optimize
 from torch import Tensor
 
 from ..effects.isolation import seeded
@@ -13,56 +15,88 @@ from .loop import not_finite, progress_bar, report
 
 __all__ = ["converge"]
 
-_ROUND = 25
+_ROUND, _PROBES = 60, 3
 _TOLERANCE = 1e-4
 """In nats. Missing a Gaussian's mean by a tenth of its standard deviation costs 5e-3."""
+_ROUNDING = 3e-6
+"""The share of a float32 loss below which a change in it may be rounding alone."""
 
 
 def converge(parameters: Sequence[Tensor], evaluate: Callable[[], Terms], episode: Episode, iterations: int) -> None:
     """Minimise the loss of `evaluate` until it stops falling, in at most `iterations` steps."""
-    seed = int(torch.randint(2**31, ()))
-
-    def terms() -> Terms:
-        with seeded(seed):
-            return evaluate()
-
-    first = terms().detach()
-    if not first.loss.isfinite():
+    objective = _Objective([parameter for parameter in parameters if parameter.numel()], evaluate)
+    if not (first := objective.terms()).loss.isfinite():
         raise not_finite(episode, first.blame())
-    best, stalls = first.loss.item(), 0
-
-    def closure() -> Tensor:
-        optimizer.zero_grad()
-        try:
-            loss = terms().loss
-            loss.backward()
-            if loss.isfinite() and all(p.grad is None or p.grad.isfinite().all() for p in parameters):
-                return loss
-        except (torch.linalg.LinAlgError, ValueError):
-            pass
-        # The line search stepped out of range. A wall sends it back.
-        optimizer.zero_grad()
-        return torch.tensor(best + 10 * abs(best) + 1e3)
-
-    def restart() -> torch.optim.LBFGS:
-        options = {"max_iter": min(_ROUND, iterations), "max_eval": 3 * _ROUND, "tolerance_change": 1e-12}
-        return torch.optim.LBFGS(parameters, line_search_fn="strong_wolfe", **options)  # type: ignore[arg-type]
-
-    optimizer = restart()
+    point = objective.point()
+    units, gain = np.full_like(point, 0.1), np.inf
     with progress_bar(episode, iterations) as bar:
-        for _ in range(max(1, iterations // _ROUND)):
-            optimizer.step(closure)
-            reached = terms().detach()
-            report([reached] * min(_ROUND, iterations), episode, bar)
-            gain, best = best - reached.loss.item(), reached.loss.item()
-            stalls = stalls + 1 if gain < _TOLERANCE else 0
-            if stalls == 2:
-                break
-            if stalls:  # Stale curvature can stall a search far from the optimum.
-                optimizer = restart()
-    optimizer.zero_grad()
+        while iterations > 0 and gain > _TOLERANCE:
+            point, units, gain, steps = _round(objective, point, units, min(_ROUND, iterations))
+            iterations -= steps
+            objective.move_to(point)
+            report([objective.terms().detach()] * steps, episode, bar)
     if gain > 100 * _TOLERANCE:
-        warnings.warn(
-            f"Task {episode.number + 1} had not converged after {iterations} steps. Raise epochs, or rescale the data.",
-            stacklevel=2,
-        )
+        warnings.warn(f"Task {episode.number + 1} has not converged. Raise epochs, or rescale the data.", stacklevel=2)
+
+
+class _Objective:
+    """The loss and its gradient as a function of one flat vector."""
+
+    def __init__(self, parameters: Sequence[Tensor], evaluate: Callable[[], Terms]) -> None:
+        self.parameters, self.evaluate = parameters, evaluate
+        self.seed = int(torch.randint(2**31, ()))
+
+    def terms(self) -> Terms:
+        with seeded(self.seed):
+            return self.evaluate()
+
+    def point(self) -> np.ndarray:
+        return _flat(self.parameters)
+
+    def move_to(self, point: np.ndarray) -> None:
+        parts = torch.from_numpy(point).split([parameter.numel() for parameter in self.parameters])
+        for parameter, part in zip(self.parameters, parts, strict=True):
+            parameter.detach().copy_(part.view_as(parameter))
+
+    def __call__(self, point: np.ndarray) -> tuple[float, np.ndarray] | None:
+        """`None` where the point is out of range."""
+        self.move_to(point)
+        try:
+            loss = self.terms().loss
+        except (torch.linalg.LinAlgError, ValueError):
+            return None
+        gradient = _flat(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
+        return (loss.item(), gradient) if loss.isfinite() and np.isfinite(gradient).all() else None
+
+
+def _flat(tensors: Sequence[Tensor]) -> np.ndarray:
+    return torch.cat([tensor.detach().flatten().double().cpu() for tensor in tensors]).numpy()
+
+
+def _round(objective: _Objective, start: np.ndarray, units: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray, float, int]:
+    """Some steps from `start`. Gives the new point, the units that it used, the fall in loss and the steps taken."""
+    if (here := objective(start)) is None:
+        raise FloatingPointError("The gradient of the loss is not finite. Rescale the data, or look for a NaN in the model.")
+    level, slope = here
+    units = _equilibrated(objective, start, slope, units)
+
+    def change(offset: np.ndarray) -> tuple[float, np.ndarray]:
+        if (there := objective(start + units * offset)) is None:
+            return 10 * abs(level) + 1e3, np.zeros_like(offset)  # a wall, which sends the line search back
+        rise, integral = there[0] - level, (there[1] + slope) @ (units * offset) / 2
+        # Where rounding hides a change in the loss, the gradients still show it.
+        return integral if abs(rise - integral) < _ROUNDING * abs(level) else rise, units * there[1]
+
+    options = {"maxiter": steps, "maxcor": 40, "ftol": 0.0, "gtol": 1e-4}
+    found = optimize.minimize(change, np.zeros_like(start), jac=True, method="L-BFGS-B", options=options)
+    return start + units * found.x, units, -found.fun, max(1, found.nit)
+
+
+def _equilibrated(objective: _Objective, point: np.ndarray, slope: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Units in which each coordinate has a curvature nearer 1, from how the gradient answers random nudges."""
+    nudges = 0.1 * np.random.choice([-1.0, 1.0], (_PROBES, len(point)))
+    answers = [units * (there[1] - slope) / 0.1 for nudge in nudges if (there := objective(point + units * nudge))]
+    if not answers:
+        return units / 10
+    curvature = np.sqrt(np.mean(np.square(answers), 0))
+    return np.where(curvature > 0, units / np.sqrt(curvature.clip(min=1e-2)), units)

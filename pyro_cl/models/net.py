@@ -119,9 +119,13 @@ class BayesianNet:
     def bind(self, values: Mapping[str, Tensor], learns_statistics: bool = False) -> "BayesianNet":
         """This model with other `values`, which it uses without copying."""
         bound = copy.copy(self)
-        bound.values, bound._statements, bound._points = dict(values), {}, {}
+        bound.values = dict(values)
         bound.learns_statistics = self.learns_statistics and learns_statistics
         return bound
+
+    def __getstate__(self) -> dict[str, Any]:
+        values = {name: value.detach() for name, value in self.values.items()}
+        return vars(self) | {"values": values, "_statements": {}, "_points": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, prefix=f"net-{uuid.uuid4().hex[:12]}")
