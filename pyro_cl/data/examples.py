@@ -119,7 +119,8 @@ def _from_loader(source: data.Dataset | data.DataLoader) -> Examples:
         check_finite(x, f"The data set, from item {int(rows[0])} on,")
         return y
 
-    rows = torch.tensor(sorted(int(row) for row in loader.sampler))
+    with torch.random.fork_rng(devices=[]):  # How the loader would shuffle must not change the result.
+        rows = torch.tensor(sorted(int(row) for row in loader.sampler))
     if not len(rows):
         return _empty()
     return Examples(lambda rows: load(rows)[0], torch.cat([checked_targets(part) for part in rows.split(256)]), rows)

@@ -37,7 +37,7 @@ class Constrained(dist.TorchDistribution):
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012
 
     def __init__(self, base: Distribution, shape: torch.Size, support: constraints.Constraint) -> None:
-        self.base, self.base_shape = base, shape
+        self.base, self.base_shape, self.site_support = base, shape, support
         self.transform = biject_to(support)
         full = torch.Size(self.transform.forward_shape(shape))
         independent = len(base.batch_shape) if value_shape(base) == shape else 0
@@ -82,6 +82,23 @@ class Constrained(dist.TorchDistribution):
             return self._integrate(self.base, lambda value: (value - self.mean).square())
         except NotImplementedError:
             return seeded_draws(self).var(0)
+
+    @property
+    def weights(self) -> Tensor:
+        """A mixture's weights. It has `components`, `locs` and `scales` too, as `MixtureDistribution` does."""
+        return self.base.weights  # type: ignore[attr-defined]
+
+    @property
+    def components(self) -> list[Distribution]:
+        return [Constrained(part, self.base_shape, self.site_support) for part in self.base.components]  # type: ignore[attr-defined]
+
+    @property
+    def locs(self) -> Tensor:
+        return torch.stack([component.mean for component in self.components])
+
+    @property
+    def scales(self) -> Tensor:
+        return torch.stack([component.stddev for component in self.components])
 
     def icdf(self, value: Tensor) -> Tensor:
         """Each coordinate's own quantile at the probability `value`."""

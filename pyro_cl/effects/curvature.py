@@ -5,22 +5,40 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from pyro import poutine
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
 
 from ..distributions.gaussian import without_events
 from ..distributions.precision import Precision
+from .calls import Call, count_rows, select_rows
 from .gradients import ExampleGradients, Gradients
+from .site import Site
+from .substitution import Substitution
+from .survey import is_data
 
-__all__ = ["MEASURING", "Chunk", "Curvature"]
+__all__ = ["MEASURING", "Chunk", "Curvature", "model_chunk"]
 
 MEASURING = ContextVar("measuring", default=False)
 """Set while curvature is measured, when a network must run as it predicts although gradients are on."""
 
-FLOOR = [0.0]
-
 Chunk = tuple[Callable[[Mapping[str, Tensor], Tensor], Distribution], int, Tensor | None]
 """A function from weights and row numbers to those rows' likelihood, how many rows there are, and any fixed labels."""
+
+
+def model_chunk(model: Callable[..., Any], sites: Mapping[str, Site], call: Call) -> Chunk:
+    """The rows of one call of a Pyro model."""
+
+    def likelihood(values: Mapping[str, Tensor], rows: Tensor) -> Distribution:
+        args, kwargs = select_rows(call, rows)
+        with poutine.block(), Substitution(sites, values) as run:
+            model(*args, **kwargs)
+        messages = [*run.others.values(), *filter(is_data, run.observations.values())]
+        if len(messages) != 1:
+            raise ValueError("Curvature needs a model with one observed site, and the sites of the guide's task.")
+        return messages[0]["fn"]
+
+    return likelihood, count_rows(call), None
 
 
 class Curvature:
@@ -28,8 +46,9 @@ class Curvature:
 
     Args:
         chunks: gives the examples. It is called once for each pass.
-        smoothing: how much of a classifier's label distribution to replace with a uniform one. A sure
-            classifier has next to no curvature, which would leave its logits free to drift.
+        smoothing: the share of a classifier's label distribution that is made uniform, and of each layer's
+            curvature that is spread evenly over its units. The plain Fisher is blind to the logits of a sure
+            classifier and to units that are switched off, and a later task drifts along just those.
     """
 
     def __init__(
@@ -42,7 +61,7 @@ class Curvature:
         totals = [torch.zeros_like(precision.values) for precision in precisions]
         for number, gradients in self._gradients(precisions):
             totals[number] += gradients.squares(precisions[number].rows, precisions[number].columns)
-        return [total.lerp(total.mean(0, keepdim=True), FLOOR[0]) for total in totals]
+        return [total.lerp(total.mean(0, keepdim=True), self.smoothing) for total in totals]
 
     def rebased(self, priors: Sequence[Precision], weight: float, widest: Sequence[int]) -> list[Precision]:
         """Each prior, projected into the eigenbasis of its own moments plus `weight` times these examples'.

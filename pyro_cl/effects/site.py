@@ -24,6 +24,7 @@ class Hint:
 
     start: torch.Tensor
     layer: str | None
+    is_random: bool
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ __all__ = ["Start", "Survey", "is_data", "survey"]
 _PRIOR_DRAWS = 31
 _PROBES = 2
 _VAGUE = 10.0
+_WEIGHT_JITTER = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,21 @@ class Start:
     loc: Tensor
     spread: Tensor
     prior_scale: Tensor | None = None
+    is_random: bool = False
 
     @property
     def is_weight(self) -> bool:
         return self.prior_scale is not None
+
+    @property
+    def jitter(self) -> Tensor:
+        return self.spread * (_WEIGHT_JITTER if self.is_weight else 1.0)
+
+    def redraw(self) -> Tensor:
+        """Another start, independent of this one unless it is pretrained or carried."""
+        if self.is_random:  # A shuffle is a new draw from whatever initialiser the layer used.
+            return self.loc.flatten()[torch.randperm(self.loc.numel())].view_as(self.loc)
+        return self.loc + self.jitter * torch.randn_like(self.loc)
 
 
 class Survey(SiteHandler):
@@ -78,7 +90,7 @@ class Survey(SiteHandler):
             self.carried.add(name)
             self.starts[name] = _carried_start(prior, hint is not None)
         elif hint:
-            self.starts[name] = Start(hint.start, hint.start.std(correction=0).expand(shape), prior.stddev)
+            self.starts[name] = Start(hint.start, hint.start.std(correction=0).expand(shape), prior.stddev, hint.is_random)
         else:
             self.starts[name] = _prior_start(prior, site)
         msg["value"] = site.transform(select(self.starts[name].loc, self.subsample(msg, site)))

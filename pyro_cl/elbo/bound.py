@@ -86,6 +86,8 @@ class BoundELBO(ELBO):
         for names, term, is_sampled in divergences(rest, particle.run, set(particle.scored), **options):
             kls[" + ".join(names)] = sum((in_run[name] for name in names if name in in_run), term)
             sampled += names if is_sampled else []
+        if guide.prior_log_weights is not None:
+            log_likelihood = log_likelihood - _tempering(q, guide.prior_log_weights, particle.run)
         return Terms(log_likelihood, kls, tuple(sampled), self.kl_weight, tuple(particle.run.observations))
 
     def _branches(self, q: Joint, hard: bool) -> Iterator[tuple[Tensor | float, Joint, int]]:
@@ -117,6 +119,14 @@ class BoundELBO(ELBO):
 
     def _get_trace(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("BoundELBO makes no traces.")
+
+
+def _tempering(q: Joint, prior_log_weights: Tensor, run: Substitution) -> Tensor:
+    """0, with the gradient of N KL(pi || pi_prior). It moves the optimum to pi_k ~ pi_prior,k exp(ELBO_k / N)."""
+    assert q.gate is not None
+    size = sum(msg["scale"] * msg["value"].shape[:1].numel() for msg in run.observations.values())
+    divergence = size * (q.gate.weights * (q.gate.log_weights - prior_log_weights)).sum()
+    return divergence - divergence.detach()
 
 
 def _is_fixed(msg: Message) -> bool:

@@ -67,7 +67,8 @@ def build_model(spec: Mapping[str, Any], stream: Stream) -> BayesianNet:
     """An MLP that fits `stream`."""
     _refuse(spec.keys() - set(MODEL_KEYS), "the model")
     assert stream.outputs is not None
-    net = MLP([stream.inputs, *spec.get("hidden", [256, 256]), stream.outputs], stream.heads, gain=spec.get("gain"))
+    sizes = [stream.inputs, *spec.get("hidden", [256, 256]), stream.outputs]
+    net = MLP(sizes, stream.heads, **({"gain": spec["gain"]} if "gain" in spec else {}))
     likelihood = Gaussian(outputs=stream.outputs) if stream.is_regression else "categorical"
     return BayesianNet(net, likelihood, prior_scale=spec.get("prior_scale"))
 

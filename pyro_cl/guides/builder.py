@@ -12,11 +12,11 @@ from ..effects.site import Site
 from ..effects.survey import Start
 from .family import Block, Family
 from .natural import components_of
+from .starts import Fits
 
 __all__ = ["Builder"]
 
 WEIGHT_SCALE = 0.01
-_WEIGHT_JITTER = 0.1
 _LATENT_SCALE = 0.1
 
 
@@ -34,7 +34,7 @@ class Builder:
         self.family, self.starts, self.previous = family, dict(starts), previous
         self.carried, self.init_scale = set(carried), init_scale
 
-    def fit(self, sites: tuple[Site, ...], fits: Callable[[int], Mapping[str, Tensor]] | None) -> Fit:
+    def fit(self, sites: tuple[Site, ...], fits: Callable[[int, bool], Fits] | None) -> Fit:
         names = [site.name for site in sites]
         if origin := self._origin(sites):
             return Fit(sites, self.family, copy.deepcopy(origin.module).requires_grad_(True))
@@ -46,9 +46,17 @@ class Builder:
         earlier = self.previous.joint.over(names).factors if self.carried.issuperset(names) else []
         loc, scale, spread = (join(parts) for parts in zip(*map(self._moments, names), strict=True))
         previous = earlier[0].distribution if len(earlier) == 1 and list(earlier[0].shapes) == names else None
-        separate = (lambda count: join([fits(count)[name] for name in names], 1)) if fits else None
+
+        def separate(count: int, laplace: bool) -> list[Tensor]:
+            assert fits is not None
+            return [join([moment[name] for name in names], 1) for moment in fits(count, laplace)]
+
+        def redraw() -> Tensor:
+            return join([self._start(name).redraw() for name in names])
+
         is_weight = all(self._start(name).is_weight for name in names)
-        return Fit(sites, self.family, self.family.build(Block(sites, loc, scale, spread, previous, separate, is_weight)))
+        block = Block(sites, loc, scale, spread, previous, separate if fits else None, redraw if is_weight else None)
+        return Fit(sites, self.family, self.family.build(block))
 
     def prior_precisions(self, fit: Fit) -> list[Precision]:
         """For each component of `fit`, the precision of its prior."""
@@ -77,7 +85,7 @@ class Builder:
     def _moments(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
         """A block's `loc`, `scale` and `spread` for one site."""
         start = self._start(name)
-        spread = start.spread * (_WEIGHT_JITTER if start.is_weight else 1.0)
+        spread = start.jitter
         if name in self.carried:
             return start.loc, start.spread, spread
         if self.init_scale or start.is_weight:

@@ -23,8 +23,9 @@ class Block:
         loc, scale: the mean and standard deviation to start from. Clone them for parameters.
         spread: how far apart the components of a mixture may start.
         previous: the last task's posterior over these sites, if it covered them as one block too.
-        fits: gives that many separate maximum-likelihood fits, stacked. Only a first task has it.
-        is_weight: whether the sites are a network's weights.
+        fits: `fits(count, laplace)` gives the stacked means of separate fits and, with `laplace`, their
+            standard deviations too. Only a first task has it.
+        redraw: for a network's weights, gives an independent `loc`.
     """
 
     sites: tuple[Site, ...]
@@ -32,8 +33,8 @@ class Block:
     scale: Tensor
     spread: Tensor
     previous: Distribution | None = None
-    fits: Callable[[int], Tensor] | None = None
-    is_weight: bool = False
+    fits: Callable[[int, bool], list[Tensor]] | None = None
+    redraw: Callable[[], Tensor] | None = None
 
     def matrix(self, value: Tensor) -> Tensor:
         """One of the block's tensors for a layer: a row for each output, with the bias as a last column."""

@@ -24,8 +24,9 @@ from .auto import as_family
 from .builder import Builder
 from .kronecker import Rotated
 from .mean_field import MeanField
+from .mixture import Mixture
 from .natural import NaturalVariances
-from .starts import Batches, maximum_likelihood_fits
+from .starts import Batches, separate_fits
 
 __all__ = ["Guide"]
 
@@ -86,7 +87,7 @@ class Guide(nn.Module):
         touched = [site for fit in previous.fits if fit not in self.kept for site in fit.sites]
         self.sites = {site.name: site for site in touched if site.name in carried} | found.sites
         steps = batches or (lambda: itertools.repeat(call, _FIT_STEPS))
-        fits = functools.cache(lambda count: maximum_likelihood_fits(model, found, steps, count))
+        fits = functools.cache(functools.partial(separate_fits, model, found, steps))
         self.builder = Builder(self.family, found.starts, previous, carried, init_scale)
         blocks = self.family.partition(list(self.sites.values()))
         self.fits = [self.builder.fit(sites, None if carried else fits) for sites in blocks]
@@ -94,6 +95,10 @@ class Guide(nn.Module):
         self.family.tie(list(self.blocks))
         self.needs_curvature = any(isinstance(module, Rotated) for module in self.modules())
         self._check()
+        is_network = all(start.is_weight for start in found.starts.values())
+        is_tempered = isinstance(self.family, Mixture) and (self.family.gate, self.family.weights) == ("network", "tempered")
+        gate = self.joint().gate if is_network and is_tempered else None
+        self.prior_log_weights = None if gate is None else gate.log_weights.detach()
 
     def _check(self) -> None:
         with torch.no_grad():

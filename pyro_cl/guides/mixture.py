@@ -31,8 +31,10 @@ class Mixture(Family):
         temperature: that of the relaxed gate, or a pair between which it is annealed over each task.
         gate: what one choice of component covers: a "weight", a "site" or the whole "network".
         estimator: "relaxed" (Algorithm 1), "straight-through", or "exact", a sum over components.
-        init: how components start apart: "jitter", "fits" (separate maximum-likelihood fits), or
-            a mapping from sites to K values each.
+        init: how components start apart: "jitter", "fits" (separate maximum-likelihood fits), "laplace"
+            (separate modes, with scales from the curvature there), or a mapping from sites to K values each.
+        weights: how the gate of a whole `BayesianNet` weighs components: by their ELBO per example ("tempered"),
+            or by their ELBO ("elbo"), which leaves only one alive. Other models' weights are never tempered.
     """
 
     components: int = 3
@@ -42,16 +44,18 @@ class Mixture(Family):
     gate: str | None = None
     estimator: str | None = None
     init: Any = "jitter"
+    weights: str = "tempered"
 
     def __post_init__(self) -> None:
         check_count("components", self.components)
         check_choice("gate", self.gate, ["weight", "site", "network"])
         check_choice("estimator", self.estimator, ["relaxed", "straight-through", "exact"])
+        check_choice("weights", self.weights, ["tempered", "elbo"])
         temperature, init = (from_plain(as_plain(value)) for value in (self.temperature, self.init))
         for value in temperature if isinstance(temperature, tuple) and len(temperature) == 2 else [temperature]:
             check_number("temperature", value)
         if isinstance(init, str):
-            check_choice("init", init, ["jitter", "fits"])
+            check_choice("init", init, ["jitter", "fits", "laplace"])
         if self.scale is not None and self.base not in (None, MeanField(self.scale)):
             raise ValueError("Give scale or base, not both: scale is short for base=MeanField(scale).")
         base = as_family(self.base or (MeanField(self.scale) if self.scale else MeanField()))
@@ -68,6 +72,11 @@ class Mixture(Family):
         resolved = {"temperature": temperature, "init": init, "base": base, "estimator": estimator, "gate": gate}
         for name, value in resolved.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def is_ensemble(self) -> bool:
+        """Whether components never meet in one draw, so that each is a fit of its own."""
+        return self.gate == "network" and self.estimator == "exact"
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -90,6 +99,9 @@ class Mixture(Family):
             ]
             if previous.logits.shape == shape:
                 logits = previous.logits
+        elif self.init in ("fits", "laplace") and block.fits is not None:
+            locs, *scales = block.fits(self.components, self.init == "laplace")
+            blocks = [replace(block, loc=loc, scale=scales[0][k] if scales else block.scale) for k, loc in enumerate(locs)]
         else:
             blocks = [replace(block, loc=loc) for loc in self._starts(block)]
         return Gated(self, [self.base.build(part) for part in blocks], logits)
@@ -102,8 +114,8 @@ class Mixture(Family):
                 module.logits = logits
 
     def _starts(self, block: Block) -> Tensor:
-        if self.init == "fits" and block.fits is not None:
-            return block.fits(self.components)
+        if self.init == "jitter" and block.redraw and self.is_ensemble and self.components > 1:
+            return torch.stack([block.redraw() for _ in range(self.components)])
         noise = torch.randn(self.components, *block.loc.shape).to(block.loc)
         if self.components > 1:  # Centred and of unit size, so that no two start together by chance.
             noise = (noise - noise.mean(0)) / noise.std(0, correction=0)

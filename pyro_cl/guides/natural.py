@@ -3,22 +3,18 @@
 That is the fixed point of natural-gradient variational inference, which Adam needs hundreds of epochs to reach.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pyro import poutine
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from ..distributions.joint import Joint
 from ..distributions.precision import Precision
-from ..effects.calls import Call, count_rows, select_rows
-from ..effects.curvature import Chunk, Curvature
+from ..effects.calls import Call
+from ..effects.curvature import Curvature, model_chunk
 from ..effects.posterior import Fit
 from ..effects.prior import Model
-from ..effects.substitution import Substitution
-from ..effects.survey import is_data
 from .kronecker import Rotated
 from .mean_field import Diagonal
 from .scales import LogScale
@@ -93,16 +89,4 @@ class NaturalVariances:
         # Under a relaxed gate the network runs on blends, so all components take the curvature at their mean.
         separate = [(joint.component(k), [parts]) for k, parts in enumerate(self.components)]
         for at, group in separate if joint.is_exact or not separate else [(joint, self.components)]:
-            yield group, Curvature(at.means(), lambda: map(self._chunk, calls()), smoothing)
-
-    def _chunk(self, call: Call) -> Chunk:
-        def likelihood(values: Mapping[str, Tensor], rows: Tensor) -> Distribution:
-            args, kwargs = select_rows(call, rows)
-            with poutine.block(), Substitution(self.sites, values) as run:
-                self.model(*args, **kwargs)
-            messages = [*run.others.values(), *filter(is_data, run.observations.values())]
-            if len(messages) != 1:
-                raise ValueError("Curvature needs a model with one observed site, and the sites of the guide's task.")
-            return messages[0]["fn"]
-
-        return likelihood, count_rows(call), None
+            yield group, Curvature(at.means(), lambda: (model_chunk(self.model, self.sites, call) for call in calls()), smoothing)

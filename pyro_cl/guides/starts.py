@@ -1,45 +1,69 @@
-"""Separate maximum-likelihood fits, for the components of a mixture to start from."""
+"""Separate fits for the components of a mixture to start from."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from pyro import poutine
 from torch import Tensor
 
+from ..distributions.precision import Precision, as_matrix
+from ..effects.calls import Call
+from ..effects.curvature import Curvature, model_chunk
 from ..effects.prior import Model
 from ..effects.substitution import Substitution
-from ..effects.survey import Start, Survey
+from ..effects.survey import Survey
 
-__all__ = ["Batches", "maximum_likelihood_fits"]
+__all__ = ["Batches", "Fits", "separate_fits"]
 
-Batches = Callable[[], Iterable[tuple[tuple[Any, ...], Mapping[str, Any]]]]
-"""Gives the model's positional and keyword arguments for each step of one fit."""
+Batches = Callable[[], Iterable[Call]]
+"""Gives the model's arguments for each step of one fit."""
 
-
-def maximum_likelihood_fits(model: Model, found: Survey, batches: Batches, count: int) -> dict[str, Tensor]:
-    """`count` fits from different starting points, stacked by site."""
-    fits = [_fit(model, found, batches) for _ in range(count)]
-    return {name: torch.stack([fit[name] for fit in fits]) for name in found.sites}
+Fits = list[dict[str, Tensor]]
+"""Means by site and, for Laplace fits, standard deviations by site."""
 
 
-def _fit(model: Model, found: Survey, batches: Batches) -> dict[str, Tensor]:
-    values = {name: _redraw(start).requires_grad_() for name, start in found.starts.items()}
+def separate_fits(model: Model, found: Survey, batches: Batches, count: int, laplace: bool) -> Fits:
+    """`count` maximum-likelihood fits or, with `laplace`, modes with their scales. Each moment is stacked."""
+    fits = [_fit(model, found, batches, laplace) for _ in range(count)]
+    return [{name: torch.stack([fit[name] for fit in moment]) for name in found.sites} for moment in zip(*fits, strict=True)]
+
+
+@torch.enable_grad()
+def _fit(model: Model, found: Survey, batches: Batches, laplace: bool) -> Fits:
+    values = {name: start.redraw().requires_grad_() for name, start in found.starts.items()}
     groups = [{"params": [values[name]], "lr": 1e-3 if s.is_weight else 0.05} for name, s in found.starts.items()]
     optimizer = torch.optim.Adam(groups, fused=True)
-    for args, kwargs in batches():
-        with torch.enable_grad(), poutine.block(), Substitution(found.sites, values) as run:
-            model(*args, **kwargs)
-            loss = -run.log_likelihood()
+
+    def score(call: Call) -> tuple[Tensor, Substitution]:
+        with poutine.block(), Substitution(found.sites, values) as run:
+            model(*call[0], **call[1])
+        return -sum((run.log_prior(name) for name in run.latents if laplace), run.log_likelihood()), run
+
+    for call in batches():
+        loss, run = score(call)
         if not loss.requires_grad:
-            raise ValueError("init='fits' needs a model with observations. Use init='jitter'.")
+            raise ValueError("init='fits' needs a model with observations. Use init='laplace' or 'jitter'.")
         optimizer.zero_grad()
         loss.backward(inputs=list(values.values()))
         optimizer.step()
-    return {name: value.detach() for name, value in values.items()}
+    means = {name: value.detach() for name, value in values.items()}
+    if not laplace:
+        return [means]
+    if all(start.is_weight for start in found.starts.values()):
+        weight = next(iter(run.observations.values()))["scale"]
+        priors = [Precision((name,), as_matrix([start.prior_scale**-2])) for name, start in found.starts.items()]  # type: ignore[operator]
+        fishers = Curvature(means, lambda: [model_chunk(model, found.sites, call)]).in_bases(priors)
+        curvatures = [prior.values + weight * fisher for prior, fisher in zip(priors, fishers, strict=True)]
+    else:
+        curvatures = _hessian_diagonals(score(call)[0], list(values.values()))
+    scales = {name: c.view_as(means[name]).rsqrt() for name, c in zip(means, curvatures, strict=True)}
+    # Short of a mode, the curvature may be negative.
+    return [means, {name: scale.where(scale.isfinite(), found.starts[name].spread) for name, scale in scales.items()}]
 
 
-def _redraw(start: Start) -> Tensor:
-    if start.is_weight:  # A shuffle is a new draw from whatever initialiser the layer used.
-        return start.loc.flatten()[torch.randperm(start.loc.numel())].view_as(start.loc)
-    return start.loc + start.spread * torch.randn_like(start.loc)
+def _hessian_diagonals(loss: Tensor, values: list[Tensor]) -> list[Tensor]:
+    def diagonal(slope: Tensor, value: Tensor) -> Tensor:
+        rows = (torch.autograd.grad(part, value, retain_graph=True, materialize_grads=True)[0] for part in slope.flatten())
+        return torch.stack([row.flatten()[i] for i, row in enumerate(rows)]).detach()
+
+    return list(map(diagonal, torch.autograd.grad(loss, values, create_graph=True), values))

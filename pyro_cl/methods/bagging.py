@@ -27,7 +27,8 @@ class Bagging(PointMethod):
     def update(self, model: Any, state: State, episode: Episode) -> State:
         start = state["weights"]
         if episode.number and not self.transfer:
-            start = {name: weight.to(episode.device) for name, weight in model.initial_values().items()}
+            unused = set(model.trainable()) - set(model.trainable(episode.head))
+            start = start | {n: w.to(episode.device) for n, w in model.initial_values().items() if n not in unused}
             episode = replace(episode, is_fresh=True)
         weights = self.train(model, start, episode)
         return {"weights": weights, "networks": [*state["networks"], {"weights": weights, "head": episode.head}]}

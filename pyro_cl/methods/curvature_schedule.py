@@ -19,21 +19,21 @@ class CurvatureSchedule:
     """With `throughout`, scales follow the curvature and take no gradient steps."""
 
     def __init__(self, guide: Guide, episode: Episode, weight: float, smoothing: float, throughout: bool) -> None:
-        self.guide, self.episode, self.throughout = guide, episode, throughout
+        self.episode, self.throughout = episode, throughout
         self.weight, self.smoothing = weight, smoothing
         self.variances = guide.natural_variances(takes_curvature if throughout else lambda m: isinstance(m, Rotated))
         for scale in self.variances.scales() if throughout else []:
             scale.requires_grad_(False)
 
-    def before_step(self, step: int) -> None:
+    def before_step(self, guide: Guide, step: int) -> None:
         if self.throughout and step % _STEPS_BETWEEN == 0:
             chunks = self.episode.chunks(_ROWS_WHILE_FITTING)
             self.variances.follow(lambda: self._calls(chunks), self._weight_of(chunks), self.smoothing)
 
-    def after_task(self) -> None:
+    def after_task(self, guide: Guide) -> None:
         chunks = self.episode.chunks(_ROWS_AT_THE_END)
         self.variances.consolidate(lambda: self._calls(chunks), self._weight_of(chunks), self.smoothing)
-        self.guide.needs_curvature = False
+        guide.needs_curvature = False
 
     def _calls(self, chunks: Sequence[Tensor]) -> Iterator[Call]:
         return ((self.episode.examples.batch(rows), {"head": self.episode.head}) for rows in chunks)

@@ -13,6 +13,7 @@ from ..effects.posterior import Fit, Posterior
 from ..guides.family import Block
 from ..guides.kronecker import Kronecker
 from ..guides.mean_field import MeanField
+from ..models.likelihoods import Categorical
 from ..models.net import BayesianNet
 from ..models.network import Weights
 from ..settings import as_plain, check_choice, check_number
@@ -95,7 +96,12 @@ class IMM(TransferMethod):
         return [(1 - self.alpha) / (tasks - 1)] * (tasks - 1) + [self.alpha]
 
     def defaults(self, model: Any, episode: Episode) -> dict[str, Any]:
-        return super().defaults(model, episode)
+        defaults = super().defaults(model, episode)
+        if not isinstance(model.network.likelihood, Categorical):
+            return defaults
+        # Noisy SGD and drop-transfer leave the loss flat between the networks, which is what a merge needs.
+        defaults |= {"epochs": self.epochs_for(episode, 10, 300, 64), "batch_size": 64, "l2": 1e-4, "drop": 0.5}
+        return defaults | ({} if self.optimizer == "adam" else {"optimizer": "sgd", "lr": 0.1})
 
     def init(self, model: Any) -> State:
         return super().init(model) | {"networks": [], "new heads": []}

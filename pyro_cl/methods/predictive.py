@@ -16,7 +16,7 @@ from ..models.network import LIKELIHOOD
 from ..models.prediction import average
 from .method import Predictor
 
-__all__ = ["posterior_predictor", "predictive_branches"]
+__all__ = ["mean_branches", "posterior_predictor", "predictive_branches"]
 
 _DRAWS_TOGETHER = 10
 
@@ -36,6 +36,11 @@ def predictive_branches(joint: Joint, draws: int, together: int) -> Iterator[tup
         count = math.ceil(draws * float(weight))
         for start in range(0, count, together):
             yield float(weight) / count, branch, min(together, count - start)
+
+
+def mean_branches(joint: Joint) -> list[tuple[float, dict[str, Tensor]]]:
+    """Weighted mean networks: one for each component under an exact gate, and otherwise one in all."""
+    return [(float(weight), branch.means()) for weight, branch in (joint.branches() if joint.is_exact else [(1.0, joint)])]
 
 
 def posterior_predictor(

@@ -7,9 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from ..distributions.scale_mixture import ScaleMixture
-from ..effects.prior import with_prior
+from ..effects.prior import Model, with_prior
+from ..guides.guide import Guide
 from ..guides.mean_field import MeanField
 from ..guides.natural import components_of
+from ..models.likelihoods import Categorical
+from ..models.net import BayesianNet
 from ..settings import check_number
 from .episode import Episode
 from .state import State
@@ -44,16 +47,14 @@ class UCB(VariationalMethod):
             )
 
     def defaults(self, model: Any, episode: Episode) -> dict[str, Any]:
-        return super().defaults(model, episode) | {"kl": "bound", "kl_weight": 0.02, "init_scale": 0.05}
+        defaults = super().defaults(model, episode) | {"kl": "bound", "kl_weight": 0.02, "init_scale": 0.03}
+        is_sgd = self.optimizer == "sgd" or (self.optimizer is None and isinstance(model.network.likelihood, Categorical))
+        return defaults | ({"optimizer": "sgd", "lr": 0.5} if is_sgd else {"lr": 3e-3})
 
-    def update(self, model: Any, state: State, episode: Episode) -> State:
-        bound = self.bind(model, state, episode)
-        guide = self.guide(with_prior(bound, state["posterior"]), episode)
-        rates: dict[Tensor, Tensor | float] = {
-            component.loc: component().scale.detach()
-            for fit in guide.fits
-            if fit.sites[0].name in state["posterior"]
-            for component in components_of(fit.module)
-        }
+    def objective(self, bound: BayesianNet, carried: Model, guide: Guide) -> Model:
         priors = {name: ScaleMixture(bound.prior(name).loc, self.pi, self.wide, self.narrow) for name in guide.sites}
-        return self.fit_network(bound, with_prior(bound, priors), guide, episode, rates)
+        return with_prior(bound, priors)
+
+    def rates(self, guide: Guide, state: State) -> dict[Tensor, Tensor | float]:
+        trained = [fit.module for fit in guide.fits if fit.sites[0].name in state["posterior"]]
+        return {part.loc: part().scale.detach() for module in trained for part in components_of(module)}

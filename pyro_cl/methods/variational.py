@@ -1,6 +1,6 @@
 """What the methods that fit a guide to a network have in common."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -9,17 +9,17 @@ from torch import Tensor
 
 from ..effects.calls import Call
 from ..effects.posterior import Posterior
-from ..effects.prior import Model
+from ..effects.prior import Model, with_prior
 from ..elbo.bound import BoundELBO
 from ..elbo.terms import Terms
 from ..guides.auto import as_family
 from ..guides.guide import Guide
-from ..guides.mean_field import Diagonal
 from ..guides.mixture import Mixture
 from ..models.net import BayesianNet
+from ..models.network import NOISE
 from ..settings import check_choice, check_count, check_number
-from .curvature_schedule import CurvatureSchedule
 from .episode import Episode
+from .held_out_noise import HeldOutNoise
 from .method import Method, Predictor
 from .predictive import posterior_predictor
 from .state import State
@@ -34,7 +34,6 @@ class VariationalMethod(Method):
     Args:
         particles, kl_weight, kl: as for `BoundELBO`.
         init_scale: as for `Guide`.
-        scale_rate: a factor on the learning rate of a diagonal guide's scales, which have further to go than means.
     """
 
     family: Any = field(default_factory=Mixture)
@@ -43,7 +42,6 @@ class VariationalMethod(Method):
     kl_weight: float | None = None
     kl: str | None = None
     init_scale: float | None = None
-    scale_rate: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,7 +50,6 @@ class VariationalMethod(Method):
         check_number("kl_weight", self.kl_weight, zero=True)
         check_choice("kl", self.kl, ["bound", "sampled"])
         check_number("init_scale", self.init_scale)
-        check_number("scale_rate", self.scale_rate)
 
     @property
     def base(self) -> Any:
@@ -71,9 +68,6 @@ class VariationalMethod(Method):
         return super().defaults(model, episode) | {
             "schedule": "cosine",
             "particles": 1,
-            "kl_weight": 1.0,
-            "init_scale": 0.01,
-            "scale_rate": 1.0,
         }
 
     def posterior(self, model: Any, state: State) -> Posterior:
@@ -87,46 +81,47 @@ class VariationalMethod(Method):
         assert self.kl_weight is not None
         return BoundELBO(self.particles, self.kl_weight, str(self.kl), balanced=balanced)
 
-    def bind(self, model: BayesianNet, state: State, episode: Episode) -> BayesianNet:
-        """The model with its own copy of the state's point estimates and statistics."""
+    def objective(self, bound: BayesianNet, carried: Model, guide: Guide) -> Model:
+        """The model whose ELBO is maximised. `carried` is `bound` with the last posterior as its prior."""
+        return carried
+
+    def rates(self, guide: Guide, state: State) -> dict[Tensor, Tensor | float]:
+        """Factors on the learning rates of some of the guide's parameters."""
+        return {}
+
+    def watchers(self, guide: Guide, episode: Episode) -> list[Any]:
+        """What sets parameters between steps, through `before_step(guide, step)` and `after_task(guide)`."""
+        return []
+
+    def update(self, model: Any, state: State, episode: Episode) -> State:
         weights = {name: weight.clone() for name, weight in state["weights"].items()}
-        values = model.initial_values(weights | state["posterior"].joint.means())
-        return model.bind(values, learns_statistics=not episode.number)
+        bound = model.bind(model.initial_values(weights | state["posterior"].joint.means()), not episode.number)
+        noise = [HeldOutNoise(bound, state, episode)] if NOISE in model.trainable() else []
+        episode = noise[0].episode if noise else episode
 
-    def calls(self, episode: Episode) -> Iterator[Call]:
-        return ((batch, {"head": episode.head, "size": episode.size}) for batch in self.batches(episode))
-
-    def guide(self, model: Model, episode: Episode) -> Guide:
-        call = episode.examples.batch(slice(2)), {"head": episode.head}
-        return Guide(model, self.family, *call, init_scale=self.init_scale, batches=lambda: self.calls(episode))
-
-    def fit_network(
-        self,
-        bound: BayesianNet,
-        model: Model,
-        guide: Guide,
-        episode: Episode,
-        rates: Mapping[Tensor, Tensor | float] | None = None,
-        variances: CurvatureSchedule | None = None,
-    ) -> State:
-        """Fit `guide` and the point estimates of `bound`, where `model` is `bound` under some prior."""
-        elbo, steps = self.elbo(), self.steps(episode)
-
-        def losses() -> Iterator[Terms]:
-            for step, call in enumerate(self.calls(episode)):
-                guide.anneal(step / max(1, steps - 1))
-                if variances:
-                    variances.before_step(step)
-                yield elbo.evaluate(model, guide, *call)
-
-        scales = [p for m in guide.modules() if isinstance(m, Diagonal) for p in m.scale.parameters()]
-        rates = dict.fromkeys(scales, self.scale_rate or 1.0) | dict(rates or {})
-        points = [value for value in bound.values.values() if value.requires_grad]
+        carried = with_prior(bound, state["posterior"])
+        first = episode.examples.batch(slice(2)), {"head": episode.head}
+        guide = Guide(carried, self.family, *first, init_scale=self.init_scale, batches=lambda: self._calls(episode))
+        watchers = noise + self.watchers(guide, episode)
+        points = [value for name, value in bound.values.items() if name != NOISE]
+        learned = [parameter for parameter in (*guide.parameters(), *points) if parameter.requires_grad]
+        losses = self._losses(self.objective(bound, carried, guide), guide, episode, watchers)
         with pyro.validation_enabled(False):  # The learner has checked the whole task.
-            learned = [parameter for parameter in guide.parameters() if parameter.requires_grad]
-            self.descend([*learned, *points], losses(), episode, rates)
-            if variances:
-                variances.after_task()
+            self.descend(learned, losses, episode, self.rates(guide, state))
+            for watcher in watchers:
+                watcher.after_task(guide)
+
         posterior = guide.posterior()
         weights = {name: value.detach() for name, value in bound.values.items() if name not in posterior}
-        return {"weights": weights, "posterior": posterior}
+        return {"weights": weights, "posterior": posterior} | ({"residuals": noise[0].residuals} if noise else {})
+
+    def _calls(self, episode: Episode) -> Iterator[Call]:
+        return ((batch, {"head": episode.head, "size": episode.size}) for batch in self.batches(episode))
+
+    def _losses(self, model: Model, guide: Guide, episode: Episode, watchers: list[Any]) -> Iterator[Terms]:
+        elbo, steps = self.elbo(), self.steps(episode)
+        for step, call in enumerate(self._calls(episode)):
+            guide.anneal(step / max(1, steps - 1))
+            for watcher in watchers:
+                watcher.before_step(guide, step)
+            yield elbo.evaluate(model, guide, *call)

@@ -1,7 +1,7 @@
 """Variational continual learning (Nguyen et al. 2018), with any guide family."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
 import pyro
@@ -15,20 +15,22 @@ from ..elbo.terms import Terms
 from ..guides.guide import Guide
 from ..guides.kronecker import Kronecker
 from ..guides.mean_field import MeanField
+from ..guides.mixture import Mixture
 from ..models.net import BayesianNet
-from ..settings import check_choice, check_number
+from ..models.network import NOISE
+from ..settings import check_choice, check_count, check_number
 from . import own_model
+from .adaptive import adaptive_update
 from .curvature_schedule import CurvatureSchedule
 from .episode import Episode
 from .method import Predictor
 from .quasi_newton import converge
 from .state import State
 from .variational import VariationalMethod
+from .vcl_defaults import network_defaults, own_model_defaults
 
 __all__ = ["VCL"]
 
-_MOST_QUASI_NEWTON_NUMBERS = 20_000
-_MOST_SCORED_VALUES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,16 @@ class VCL(VariationalMethod):
         variances: "learned" by gradient steps, or for a network "natural": prior precision + curvature.
         curvature_weight: a factor on that curvature, beyond the 1 / `kl_weight` that the ELBO implies.
             Above 1, it holds old tasks more firmly than any one ELBO would.
-        smoothing: how much of a classifier's label distribution is made uniform when curvature is measured.
+        smoothing: how much of a classifier's label distribution is made uniform when curvature is measured,
+            and of each layer's curvature is spread evenly over its units.
+        most_components: let a mixture's count adapt, up to this. See `pyro_cl.methods.adaptive`.
     """
 
     _: KW_ONLY
     variances: str | None = None
     curvature_weight: float | None = None
     smoothing: float | None = None
+    most_components: int | None = None
 
     optimizers: ClassVar[tuple[str, ...]] = ("adam", "sgd", "lbfgs")
 
@@ -57,6 +62,10 @@ class VCL(VariationalMethod):
         check_choice("variances", self.variances, ["learned", "natural"])
         check_number("curvature_weight", self.curvature_weight)
         check_number("smoothing", self.smoothing, zero=True, below=1)
+        if self.most_components is not None:
+            if not (isinstance(self.family, Mixture) and self.family.is_ensemble):
+                raise ValueError("most_components needs a Mixture with gate='network' and estimator='exact'.")
+            check_count("most_components", self.most_components, least=self.family.components)
         if self.variances == "natural" and not self._takes_curvature:
             raise ValueError("variances='natural' needs Kronecker, or MeanField with FullScale, or a mixture of them.")
         if self.kl_weight == 0 and (self.variances == "natural" or isinstance(self.base, Kronecker)):
@@ -73,6 +82,8 @@ class VCL(VariationalMethod):
             raise ValueError(f"The model must be a Pyro model or a cl.BayesianNet, not {model!r}.")
         elif self.variances == "natural":
             raise ValueError("variances='natural' is for a BayesianNet. Your own model's are fitted to convergence.")
+        if self.most_components and not (isinstance(model, BayesianNet) and set(model.trainable()) <= {*model.bayesian(), NOISE}):
+            raise ValueError("most_components needs a BayesianNet with no point parameters, which components would share.")
         is_drawn = getattr(self.family, "estimator", "exact") != "exact"
         if self.optimizer == "lbfgs" and (isinstance(model, BayesianNet) or is_drawn):
             raise ValueError("optimizer='lbfgs' is for your own small models, and for mixtures with estimator='exact'.")
@@ -84,43 +95,22 @@ class VCL(VariationalMethod):
 
     def defaults(self, model: Any, episode: Episode) -> dict[str, Any]:
         if episode.call is not None:
-            return self._own_defaults(model, episode, episode.call)
-        defaults = super().defaults(model, episode) | {"kl": "bound", "variances": "learned"}
-        defaults |= {"curvature_weight": 3.0, "smoothing": 0.0}
-        if isinstance(self.base, Kronecker):
-            defaults |= {"variances": "natural", "kl_weight": 0.1, "lr": 3e-3}
-        return defaults
-
-    def _own_defaults(self, model: Model, episode: Episode, call: Call) -> dict[str, Any]:
-        guide = Guide(model, None, *call)
-        numbers = sum(site.shape.numel() for site in guide.sites.values())
-        trial = BoundELBO(particles=2)
-        trial.evaluate(model, guide, *call)
-        is_random = guide.subsamples or self.batch_size not in ("auto", None)
-        is_random |= getattr(self.family, "estimator", "exact") != "exact"
-        is_small = numbers <= _MOST_QUASI_NEWTON_NUMBERS
-        optimizer = self.optimizer or ("lbfgs" if is_small and not is_random and self.lr is None else "adam")
-        shared = {"batch_size": None, "optimizer": optimizer, "kl_weight": 1.0, "kl": "bound"}
-        affordable = _MOST_SCORED_VALUES // (episode.size + numbers) if trial.particles.vectorise else 0
-        if optimizer == "lbfgs":
-            if is_random:
-                raise ValueError("optimizer='lbfgs' needs all the data in every step: no batch_size or subsample.")
-            # Noise can be whitened only with more than four particles for each latent number.
-            particles = max(32, min(affordable, max(512, 4 * numbers + 32)))
-            return shared | {"epochs": 2000, "particles": particles - particles % 2}
-        epochs = self.epochs_for(episode, 1, 2000, episode.size)
-        return shared | {"epochs": epochs, "lr": 0.05, "schedule": "cosine", "particles": max(2, min(affordable, 16))}
+            return own_model_defaults(self, model, episode, episode.call)
+        variances = self.variances or ("natural" if self._takes_curvature and self.kl_weight != 0 else "learned")
+        return super().defaults(model, episode) | network_defaults(self, model, episode, variances)
 
     def update(self, model: Any, state: State, episode: Episode) -> State:
         if episode.call is not None:
             return self._update_own(model, state, episode, episode.call)
-        bound = self.bind(model, state, episode)
-        prior = with_prior(bound, state["posterior"])
-        guide, variances = self.guide(prior, episode), None
-        if self.variances == "natural" or guide.needs_curvature:
-            weight = float(self.curvature_weight or 1.0) / float(self.kl_weight or 1.0)
-            variances = CurvatureSchedule(guide, episode, weight, self.smoothing or 0.0, self.variances == "natural")
-        return self.fit_network(bound, prior, guide, episode, variances=variances)
+        if self.most_components is not None:
+            return adaptive_update(replace(self, most_components=None), self.most_components, model, state, episode)
+        return super().update(model, state, episode)
+
+    def watchers(self, guide: Guide, episode: Episode) -> list[Any]:
+        if self.variances != "natural" and not guide.needs_curvature:
+            return []
+        weight = (self.curvature_weight or 1.0) / (self.kl_weight or 1.0)
+        return [CurvatureSchedule(guide, episode, weight, self.smoothing or 0.0, self.variances == "natural")]
 
     def _update_own(self, model: Model, state: State, episode: Episode, call: Call) -> State:
         prior = with_prior(model, state["posterior"])

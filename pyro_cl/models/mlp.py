@@ -38,7 +38,7 @@ class MultiHead(nn.Module):
 class MLP(MultiHead):
     """A fully connected network. `sizes` runs from the input, which it flattens, to each head's output.
 
-    With `gain`, weights start from N(0, gain^2 / inputs) in place of torch's default, whose gain is 0.58.
+    Weights start from N(0, gain^2 / inputs). The default is He's, which suits ReLU.
 
     >>> import torch
     >>> MLP([784, 256, 256, 2], heads=5)(torch.zeros(8, 784), head=3).shape
@@ -51,7 +51,7 @@ class MLP(MultiHead):
         heads: int = 1,
         activation: Callable[[], nn.Module] = nn.ReLU,
         dropout: float = 0.0,
-        gain: float | None = None,
+        gain: float = 2**0.5,
     ) -> None:
         if len(sizes) < 2:
             raise ValueError(f"sizes needs at least an input and an output size, not {list(sizes)}.")
@@ -69,7 +69,7 @@ class MLP(MultiHead):
 
     def reset_parameters(self) -> None:
         for layer in self.modules():
-            if self.gain and isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear):
                 nn.init.normal_(layer.weight, std=self.gain / layer.in_features**0.5)
 
     def forward(self, x: Tensor, head: int = 0) -> Tensor:

@@ -19,13 +19,13 @@ from ..effects.site import HINT, Hint, Patterns, Site, matching
 from ..effects.stand_in import StandIn
 from ..settings import as_plain, check_number
 from .likelihoods import Likelihood, as_likelihood
-from .network import LIKELIHOOD, Network, Weights
+from .network import LIKELIHOOD, NOISE, Network, Weights
 from .targets import aligned, check_targets
 
 __all__ = ["BayesianNet"]
 
 _LIKELIHOOD_PRIOR_SCALE = 1.0
-_GAIN = 2.0
+_GAIN = 1.0
 
 
 class BayesianNet:
@@ -35,10 +35,12 @@ class BayesianNet:
 
     Args:
         likelihood: "categorical", "bernoulli", "gaussian", "poisson", or a callable from outputs to a distribution.
-        prior_scale: the standard deviation of the first prior, which is Gaussian.
+        prior_scale: the standard deviation of the first prior, which is Gaussian. By default it is
+            1 / sqrt(inputs) for a matrix, a kernel or a layer's bias, and 1 for any other vector.
         pretrained: `True`, or patterns of parameters, to start from the network's values and centre the first
             prior on them. Other parameters have a prior centred on 0, and each seed redraws their start.
-        bayesian: patterns of the parameters that get a posterior. By default all do. The rest are point estimates.
+        bayesian: patterns of the parameters that get a posterior. By default all do, but for a Gaussian
+            likelihood's noise. The rest are point estimates.
         point: patterns of parameters to train as point estimates.
         frozen: patterns of parameters to leave alone, beside those that do not require a gradient.
 
@@ -82,7 +84,7 @@ class BayesianNet:
         self._pretrained = chosen["pretrained"]
         self._frozen = chosen["frozen"] | {name for name, p in parameters.items() if not p.requires_grad}
         self._trainable = [name for name in parameters if name not in self._frozen]
-        self._bayesian = chosen["bayesian"] - chosen["point"] - self._frozen
+        self._bayesian = chosen["bayesian"] - chosen["point"] - self._frozen - {NOISE}
         self._layers, self._heads = self.network.layers(), self.network.heads
         self._statements: dict[int, dict[str, tuple[Distribution, Hint]]] = {}
         self._points: dict[int, list[str]] = {}
@@ -182,15 +184,16 @@ class BayesianNet:
         self._statements[head] = {}
         for name in self.bayesian(head):
             start = self.values[name]
-            self._statements[head][name] = self.prior(name).to_event(start.dim()), Hint(start, self._layers.get(name))
+            hint = Hint(start, self._layers.get(name), not self.is_given(name))
+            self._statements[head][name] = self.prior(name).to_event(start.dim()), hint
 
     def prior(self, name: str) -> dist.Normal:
         """A parameter's first prior."""
         like, is_likelihood = self.values[name], name.startswith(LIKELIHOOD)
         is_centred = name in self._pretrained or is_likelihood
         loc = self.network.parameters()[name].detach().to(like, copy=True) if is_centred else like.new_zeros(())
-        fan_in = like[0].numel() if like.dim() > 1 else None
-        default = min(1.0, _GAIN / math.sqrt(fan_in)) if fan_in else 1.0
+        kernel = self.values.get(name.removesuffix("bias") + "weight", like) if name in self._layers else like
+        default = _GAIN / math.sqrt(kernel[0].numel()) if kernel.dim() > 1 else 1.0
         scale = like.new_full((), _LIKELIHOOD_PRIOR_SCALE if is_likelihood else self.prior_scale or default)
         return DiagonalNormal(loc.expand(like.shape), scale.expand(like.shape))
 

@@ -14,12 +14,15 @@ from torch.func import functional_call
 
 from .likelihoods import Likelihood
 
-__all__ = ["LIKELIHOOD", "Network", "Weights"]
+__all__ = ["LIKELIHOOD", "NOISE", "Network", "Weights"]
 
 Weights = dict[str, Tensor]
 
 LIKELIHOOD = "likelihood."
 """What the names of a likelihood's own parameters start with."""
+
+NOISE = LIKELIHOOD + "noise_exponent"
+"""The learned noise of a Gaussian likelihood."""
 
 _LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 

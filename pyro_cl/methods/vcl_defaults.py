@@ -1,0 +1,96 @@
+"""The settings that VCL resolves for a task. They were chosen on validation data."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributions import Bernoulli, Categorical
+
+from ..distributions.gaussian import without_events
+from ..effects.calls import Call
+from ..effects.prior import Model
+from ..elbo.bound import BoundELBO
+from ..guides.guide import Guide
+from ..guides.kronecker import Kronecker
+from ..models.net import BayesianNet
+from .episode import Episode
+from .point import likelihood_at
+from .variational import VariationalMethod
+
+__all__ = ["network_defaults", "own_model_defaults"]
+
+_MOST_QUASI_NEWTON_NUMBERS = 20_000
+_MOST_SCORED_VALUES = 10_000_000
+
+
+class _Hold(NamedTuple):
+    """How firmly a task is held once it is learned."""
+
+    diagonal_weight: float
+    kronecker_weight: float
+    smoothing: float
+    lr: float
+    kl_weight: float = 0.01
+    learned_scale: float = 1.0
+
+
+# Tasks that share all outputs must share the features too. A task that leaves outputs to later ones can be
+# held far more firmly, and new classes in the same softmax press hardest on it.
+_SHARED = _Hold(3.0, 1.5, smoothing=0.02, lr=6e-3, learned_scale=10.0)
+_OWN_HEAD = _Hold(100.0, 3.0, smoothing=0.3, lr=3e-3)
+_OWN_CLASSES = _Hold(100.0, 60.0, smoothing=0.5, lr=3e-3)
+_REGRESSION = _Hold(20.0, 10.0, smoothing=0.4, lr=2e-3, kl_weight=0.03, learned_scale=3.0)
+
+
+def network_defaults(method: VariationalMethod, model: BayesianNet, episode: Episode, variances: str) -> dict[str, Any]:
+    hold, is_kronecker = _hold(model, episode), isinstance(method.base, Kronecker)
+    defaults = {
+        "epochs": method.epochs_for(episode, 12 if is_kronecker else 10, 300),
+        "kl": "bound",
+        "kl_weight": hold.kl_weight,
+        "variances": variances,
+        "lr": 1e-3 if variances == "learned" else hold.lr,
+    }
+    if variances == "learned":
+        # Learned scales stay near their start, so this sets how hard the KL pulls for each example.
+        defaults["init_scale"] = hold.learned_scale * math.sqrt(hold.kl_weight / episode.size)
+    if variances == "natural" or is_kronecker:
+        weight = hold.kronecker_weight if is_kronecker else hold.diagonal_weight
+        defaults |= {"curvature_weight": weight, "smoothing": hold.smoothing}
+    return defaults
+
+
+def _hold(model: BayesianNet, episode: Episode) -> _Hold:
+    weights = {name: tensor.to(episode.device) for name, tensor in model.network.tensors().items()}
+    with torch.no_grad():
+        likelihood = without_events(likelihood_at(model, weights, episode.examples.batch(slice(2))[0], episode.head))
+    if not isinstance(likelihood, Categorical | Bernoulli):
+        return _REGRESSION
+    if model.network.heads != 1:
+        return _OWN_HEAD
+    classes = likelihood.logits.shape[-1] if isinstance(likelihood, Categorical) else 2
+    # In a small task, classes can be missing by chance.
+    is_partial = len(episode.examples.y.unique()) <= 0.75 * classes and episode.size >= 5 * classes
+    return _OWN_CLASSES if is_partial else _SHARED
+
+
+def own_model_defaults(method: VariationalMethod, model: Model, episode: Episode, call: Call) -> dict[str, Any]:
+    """Untempered, and long enough to converge."""
+    guide = Guide(model, None, *call)
+    numbers = sum(site.shape.numel() for site in guide.sites.values())
+    trial = BoundELBO(particles=2)
+    trial.evaluate(model, guide, *call)
+    is_random = guide.subsamples or method.batch_size not in ("auto", None)
+    is_random |= getattr(method.family, "estimator", "exact") != "exact"
+    is_small = numbers <= _MOST_QUASI_NEWTON_NUMBERS
+    optimizer = method.optimizer or ("lbfgs" if is_small and not is_random and method.lr is None else "adam")
+    shared = {"batch_size": None, "optimizer": optimizer, "kl_weight": 1.0, "kl": "bound"}
+    affordable = _MOST_SCORED_VALUES // (episode.size + numbers) if trial.particles.vectorise else 0
+    if optimizer == "lbfgs":
+        if is_random:
+            raise ValueError("optimizer='lbfgs' needs all the data in every step: no batch_size or subsample.")
+        # Noise can be whitened only with more than four particles for each latent number.
+        particles = max(32, min(affordable, max(512, 4 * numbers + 32)))
+        return shared | {"epochs": 2000, "particles": particles - particles % 2}
+    epochs = method.epochs_for(episode, 1, 2000, episode.size)
+    return shared | {"epochs": epochs, "lr": 0.05, "schedule": "cosine", "particles": max(2, min(affordable, 16))}
