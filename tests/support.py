@@ -31,6 +31,15 @@ def regression(x, y=None):
         pyro.sample("y", dist.Normal((x * w).sum(-1) + b, 0.5), obs=y)
 
 
+def constrained(y):
+    pyro.sample("positive", dist.Gamma(2.0, 2.0))
+    pyro.sample("simplex", dist.Dirichlet(torch.ones(3)))
+    pyro.sample("correlation", dist.LKJCholesky(3))
+    with pyro.plate("pair", 2):
+        unit = pyro.sample("interval", dist.Uniform(2.0, 5.0))
+        pyro.sample("y", dist.Normal(unit, 1.0), obs=y)
+
+
 def exact_regression(x, y):
     """The mean and covariance of (w, b) under `regression`."""
     design = torch.cat([x, torch.ones(len(x), 1)], 1).double()

@@ -9,21 +9,12 @@ from pyro import poutine
 from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 from pyro.infer.autoguide import AutoNormal
 from pyro.infer.inspect import get_model_relations
-from support import approx, blobs, normal_mean, perturb, regression, small_net
+from support import approx, blobs, constrained, normal_mean, perturb, regression, small_net
 
 import pyro_cl as cl
 
 X, Y = torch.linspace(-1, 1, 12).view(6, 2), torch.linspace(0, 2, 6)
 FAMILIES = [cl.MeanField(), cl.FullCovariance(), cl.LowRankCovariance(2), cl.Mixture(2, estimator="exact")]
-
-
-def constrained(y):
-    pyro.sample("positive", dist.Gamma(2.0, 2.0))
-    pyro.sample("simplex", dist.Dirichlet(torch.ones(3)))
-    pyro.sample("correlation", dist.LKJCholesky(3))
-    with pyro.plate("pair", 2):
-        unit = pyro.sample("interval", dist.Uniform(2.0, 5.0))
-        pyro.sample("y", dist.Normal(unit, 1.0), obs=y)
 
 
 def step(model, guide, *args, elbo=None, steps=3):

@@ -67,8 +67,10 @@ class _Wrapped(nn.Module):
         self()
 
     def forward(self) -> Distribution:
-        with _apart():
+        is_frozen = any(not parameter.requires_grad for parameter in self.parameters())
+        with _apart(), torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen):
             sites = poutine.trace(self.guide).get_trace().nodes.values()
+        self.requires_grad_(not is_frozen)  # `pyro.param` has switched every gradient on.
         drawn = [s["fn"] for s in sites if s["type"] == "sample" and not isinstance(s["fn"], dist.Delta)]
         if len(drawn) != 1:
             raise ValueError(f"{type(self.guide).__name__} has no distribution that could be the next prior.")
