@@ -55,7 +55,10 @@ def comparisons(sizes, seconds):
         contestants = {"bayesian-torch": peers.bayesian_torch(*data), "stock Pyro": peers.stock_pyro(*data)}
         contestants["mean field"] = vcl(cl.MeanField(), *data)
         for gate in gates:
-            contestants |= {gate: vcl(cl.Mixture(3, gate=gate), *data), f"direct {gate}": peers.algorithm_1(*data, gate)}
+            contestants |= {
+                gate: vcl(cl.Mixture(3, gate=gate), *data),
+                f"direct {gate}": peers.algorithm_1(*data, gate),
+            }
         ms = milliseconds(contestants, seconds)
         for peer in ("bayesian-torch", "stock Pyro"):
             yield f"mean field, {particles} particles", peer, ms[peer], ms["mean field"]
@@ -78,7 +81,10 @@ def main():
     for shape in options.shapes:
         rows = comparisons([int(size) for size in shape.split(",")], options.seconds)
         table = pandas.DataFrame(rows, columns=[shape, "against", "their ms", "our ms"])
-        print(table.assign(ratio=table["their ms"] / table["our ms"]).round(2).to_string(index=False), end="\n\n")
+        print(
+            table.assign(ratio=table["their ms"] / table["our ms"]).round(2).to_string(index=False),
+            end="\n\n",
+        )
 
 
 if __name__ == "__main__":

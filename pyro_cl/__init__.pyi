@@ -2,6 +2,7 @@ from . import diagnostics as diagnostics
 from . import testing as testing
 from .data import datasets as datasets
 from .data import streams as streams
+from .data.examples import Examples as Examples
 from .distributions.closed_form import kl_bound as kl_bound
 from .distributions.mixture import MixtureDistribution as MixtureDistribution
 from .distributions.modes import find_modes as find_modes

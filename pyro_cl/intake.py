@@ -40,7 +40,9 @@ class Intake:
         if task:
             x, classes = task.train, _merged(classes, task.classes)
             if self.encoding and task.schema.columns != schema.columns:
-                raise ValueError(f"Task {task.name} has other columns than the tasks that the learner has learned.")
+                raise ValueError(
+                    f"Task {task.name} has other columns than the tasks that the learner has learned."
+                )
             schema = task.schema
         elif _is_frame(x):
             x, schema = self._frame(x, y)
@@ -53,10 +55,14 @@ class Intake:
         # A fixed noise is in the user's units, so only a learned one lets the targets be scaled.
         is_scaled = schema.scaling and isinstance(likelihood, Gaussian) and likelihood.noise is None
         encoding = self.encoding or (
-            Encoding.fit(schema, examples.x, examples.y if is_scaled else None) if schema.scaling else Encoding(schema)
+            Encoding.fit(schema, examples.x, examples.y if is_scaled else None)
+            if schema.scaling
+            else Encoding(schema)
         )
         record = {"name": task.name if task else None, "head": head, "classes": classes}
-        record |= {"target_shape": list(examples.y.shape[1:])} | ({} if self.history else {"encoding": encoding.describe()})
+        record |= {"target_shape": list(examples.y.shape[1:])} | (
+            {} if self.history else {"encoding": encoding.describe()}
+        )
         examples = examples.replace(y=encoding.scaled_targets(examples.y)).then(encoding.inputs)
         check_data(self.model.network, examples.batch(slice(2))[0], examples.y, head)
         like = next(iter(self.model.network.tensors().values())).new_empty(0, device=self.device)

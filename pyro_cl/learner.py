@@ -110,14 +110,22 @@ class Learner:
 
     def recall(self, tasks: Iterable[Any]) -> None:
         """Hand a loaded `Joint` learner the tasks that it has learned: each a `Task`, or `(x, y, head)`."""
-        episodes = [self._network_episode(*(task if isinstance(task, tuple) else (task,)))[0] for task in tasks]
-        if [(e.size, e.head) for e in episodes] != [(record["size"], record["head"]) for record in self.history]:
-            raise ValueError("These are not the tasks that the learner has learned: their sizes or heads differ.")
+        episodes = [
+            self._network_episode(*(task if isinstance(task, tuple) else (task,)))[0] for task in tasks
+        ]
+        if [(e.size, e.head) for e in episodes] != [
+            (record["size"], record["head"]) for record in self.history
+        ]:
+            raise ValueError(
+                "These are not the tasks that the learner has learned: their sizes or heads differ."
+            )
         self._earlier = [(episode.examples, episode.head) for episode in episodes]
 
     def _replayed(self) -> tuple[tuple[Examples, int], ...]:
         if self.method.replays and len(self._earlier) < len(self.history):
-            raise ValueError("This method trains on all tasks, and a checkpoint holds none. Call learner.recall(tasks).")
+            raise ValueError(
+                "This method trains on all tasks, and a checkpoint holds none. Call learner.recall(tasks)."
+            )
         return tuple(self._earlier[: len(self.history)])
 
     def primed(self, task: Task) -> Self:
@@ -170,7 +178,9 @@ class Learner:
             raise ValueError(f"Head {head} has learned no task yet. The trained heads are {heads}.")
         return self.predictor(head, draws)(x)
 
-    def _network_episode(self, x: Any, y: Any = None, head: int | None = None) -> tuple[Episode, dict[str, Any]]:
+    def _network_episode(
+        self, x: Any, y: Any = None, head: int | None = None
+    ) -> tuple[Episode, dict[str, Any]]:
         if self.method.replays and isinstance(x, Tensor) and isinstance(y, Tensor):
             x, y = x.clone(), y.clone()  # The user may refill these for the next task.
         examples, record = Intake(self.model, self.history, self.device).task(x, y, head)
@@ -178,14 +188,18 @@ class Learner:
 
     def _own_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         if len(args) == 1 and isinstance(args[0], Task):
-            args = tuple(t.float() if t.dtype == torch.float64 else t for t in (args[0].train.x, args[0].train.y))
+            args = tuple(
+                t.float() if t.dtype == torch.float64 else t for t in (args[0].train.x, args[0].train.y)
+            )
         return replace_tensors((args, dict(kwargs)), Tensor, lambda tensor: tensor.to(self.device))
 
     def _own_episode(self, call: Call) -> Episode:
         rows = torch.arange(count_rows(call))
         if not len(rows):
             raise ValueError("The task is empty: it needs at least one example.")
-        return Episode(len(self.history), Examples(rows, rows), call=call, local=self.local, progress=self.progress)
+        return Episode(
+            len(self.history), Examples(rows, rows), call=call, local=self.local, progress=self.progress
+        )
 
     def _require_a_task(self) -> None:
         if not self.history:
@@ -193,9 +207,16 @@ class Learner:
 
     def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Write a checkpoint in one step. `extra` is plain data to keep in the same file."""
-        content = {"method": self.method.describe(), "seed": self.seed, "local": self.local, "extra": dict(extra or {})}
+        content = {
+            "method": self.method.describe(),
+            "seed": self.seed,
+            "local": self.local,
+            "extra": dict(extra or {}),
+        }
         content["recipe"] = recipe(self.model)
-        checkpoint.write(path, content | {"model": signature(self.model), "state": self.state, "history": self.history})
+        checkpoint.write(
+            path, content | {"model": signature(self.model), "state": self.state, "history": self.history}
+        )
 
     @classmethod
     def load(

@@ -25,7 +25,9 @@ def saved(tmp_path):
 def test_format_1_opens_predicts_as_it_did_and_trains_on(name):
     learner = cl.Learner.load(FIXTURES / f"format-1-{name}.pt", small_net(2))
     stream, expected = small_stream(), checkpoint.read(FIXTURES / f"format-1-{name}.pt")["extra"]
-    assert torch.allclose(learner.predict(expected["x"], head=0, draws=1000).probs, expected["probs"], atol=0.05)
+    assert torch.allclose(
+        learner.predict(expected["x"], head=0, draws=1000).probs, expected["probs"], atol=0.05
+    )
     learner.recall(stream.tasks[:1])
     assert len(learner.update(stream[1]).history) == 2
 
@@ -38,7 +40,9 @@ def test_a_checkpoint_holds_no_examples(name, tmp_path):
     assert not any(row.numpy().tobytes() in content for row in x)
 
 
-@pytest.mark.parametrize("family", [cl.FullCovariance(), cl.Mixture(2, cl.NeuralScale(), gate="weight"), cl.Auto("AutoNormal")])
+@pytest.mark.parametrize(
+    "family", [cl.FullCovariance(), cl.Mixture(2, cl.NeuralScale(), gate="weight"), cl.Auto("AutoNormal")]
+)
 def test_constrained_sites_survive(family, tmp_path):
     learner = cl.Learner(constrained, cl.VCL(family, epochs=3, lr=0.1), local=[]).update(torch.ones(2))
     learner.save(tmp_path / "run.pt")
@@ -69,7 +73,9 @@ def test_a_bad_checkpoint_is_refused(saved, spoil, message):
 
 
 @pytest.mark.parametrize(
-    "net", [cl.MLP([4, 7, 2]), cl.MLP([4, 6, 2], activation=torch.nn.Tanh), cl.MLP([4, 6, 6, 2])], ids=["width", "tanh", "depth"]
+    "net",
+    [cl.MLP([4, 7, 2]), cl.MLP([4, 6, 2], activation=torch.nn.Tanh), cl.MLP([4, 6, 6, 2])],
+    ids=["width", "tanh", "depth"],
 )
 def test_a_different_model_is_refused(saved, net):
     with pytest.raises(ValueError, match="different model"):
@@ -96,7 +102,9 @@ def run_into(name, folder):
 def test_a_run_that_is_killed_and_repeated_is_bit_identical(name, tmp_path):
     unbroken, moments = run_into(name, tmp_path / "unbroken"), random.Random(name)
     for _ in range(3):
-        process = multiprocessing.get_context("fork").Process(target=run_into, args=(name, tmp_path / "killed"))
+        process = multiprocessing.get_context("fork").Process(
+            target=run_into, args=(name, tmp_path / "killed")
+        )
         process.start()
         time.sleep(moments.uniform(0.1, 0.45) * unbroken.seconds)
         process.kill()
@@ -104,4 +112,6 @@ def test_a_run_that_is_killed_and_repeated_is_bit_identical(name, tmp_path):
     resumed = run_into(name, tmp_path / "killed")
     assert (resumed.accuracy_matrix == unbroken.accuracy_matrix).all()
     assert (resumed.nll, resumed.logs) == (unbroken.nll, unbroken.logs)
-    assert same_state(*(checkpoint.read(tmp_path / run / "checkpoint.pt")["state"] for run in ("unbroken", "killed")))
+    assert same_state(
+        *(checkpoint.read(tmp_path / run / "checkpoint.pt")["state"] for run in ("unbroken", "killed"))
+    )

@@ -20,7 +20,11 @@ def digits():
 
 @pytest.mark.parametrize(
     ("name", "folder", "sizes"),
-    [("mnist", "MNIST", (60_000, 10_000)), ("fashion-mnist", "FashionMNIST", (60_000, 10_000)), ("notmnist", "notMNIST", None)],
+    [
+        ("mnist", "MNIST", (60_000, 10_000)),
+        ("fashion-mnist", "FashionMNIST", (60_000, 10_000)),
+        ("notmnist", "notMNIST", None),
+    ],
 )
 def test_the_large_data_sets(name, folder, sizes):
     if not Path(os.environ.get("PYRO_CL_DATA", builtin.data_folder()), folder).exists():
@@ -33,11 +37,20 @@ def test_the_large_data_sets(name, folder, sizes):
     else:
         assert len(x) == len({row.numpy().tobytes() for row in x}) == 18_232
     stream = cl.streams.split(data, tasks=2, classes_per_task=2)
-    assert cl.run(cl.BayesianNet(cl.MLP([784, 32, 2], heads=2)), cl.VCL(cl.Mixture(2), epochs=3), stream, draws=10).acc > 0.9
+    assert (
+        cl.run(
+            cl.BayesianNet(cl.MLP([784, 32, 2], heads=2)), cl.VCL(cl.Mixture(2), epochs=3), stream, draws=10
+        ).acc
+        > 0.9
+    )
 
 
 def idx(array):
-    return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">i4").tobytes() + array.astype(np.uint8).tobytes()
+    return (
+        bytes([0, 0, 8, array.ndim])
+        + np.array(array.shape, ">i4").tobytes()
+        + array.astype(np.uint8).tobytes()
+    )
 
 
 @pytest.fixture
@@ -46,7 +59,9 @@ def fake_mnist(tmp_path, monkeypatch):
     folder = tmp_path / "MNIST" / "raw"
     folder.mkdir(parents=True)
     for part in ("train", "t10k"):
-        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(np.arange(160).reshape(4, 8, 5))))
+        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(
+            gzip.compress(idx(np.arange(160).reshape(4, 8, 5)))
+        )
         (folder / f"{part}-labels-idx1-ubyte").write_bytes(idx(np.arange(4) % 2))
     return folder
 
@@ -87,7 +102,8 @@ def test_notmnist_checks_its_download_and_drops_duplicates_before_the_split(tmp_
             tar.addfile(member, io.BytesIO(content.getvalue()))
     monkeypatch.setenv("PYRO_CL_DATA", str(tmp_path))
     monkeypatch.setattr(
-        "torchvision.datasets.utils.download_url", lambda url, root, name: Path(root, name).write_bytes(archive.getvalue())
+        "torchvision.datasets.utils.download_url",
+        lambda url, root, name: Path(root, name).write_bytes(archive.getvalue()),
     )
     with pytest.raises(OSError, match="right checksum"):
         cl.datasets.load("notmnist")
@@ -99,12 +115,23 @@ def test_notmnist_checks_its_download_and_drops_duplicates_before_the_split(tmp_
 
 @pytest.mark.parametrize(
     ("scenario", "head", "labels", "outputs", "scored"),
-    [("task", 1, [0, 1], 2, (0, 1)), ("domain", 0, [0, 1], 2, (0, 1)), ("masked", 0, [2, 3], 10, (2, 3)), ("class", 0, [2, 3], 10, None)],
+    [
+        ("task", 1, [0, 1], 2, (0, 1)),
+        ("domain", 0, [0, 1], 2, (0, 1)),
+        ("masked", 0, [2, 3], 10, (2, 3)),
+        ("class", 0, [2, 3], 10, None),
+    ],
 )
 def test_each_scenario(digits, scenario, head, labels, outputs, scored):
     stream = cl.streams.split(digits, scenario=scenario)
     task = stream[1]
-    assert (task.name, task.head, task.train.y.unique().tolist(), stream.outputs, task.scored) == ("2/3", head, labels, outputs, scored)
+    assert (task.name, task.head, task.train.y.unique().tolist(), stream.outputs, task.scored) == (
+        "2/3",
+        head,
+        labels,
+        outputs,
+        scored,
+    )
     assert torch.equal(task.test.x[task.test.y == labels[1]], digits.test.x[digits.test.y == 3])
 
 
@@ -114,7 +141,9 @@ def test_class_orders_and_the_other_streams_by_class(digits):
 
     assert names(cl.streams.split(digits, order=[9, 4, 0, 7])) == ["9/4", "0/7"]
     assert names(cl.streams.split(digits, 3)) == ["0/1/2", "3/4/5", "6/7/8/9"]
-    assert names(cl.streams.split(digits, order="shuffled", seed=1)) != names(cl.streams.split(digits, order="shuffled"))
+    assert names(cl.streams.split(digits, order="shuffled", seed=1)) != names(
+        cl.streams.split(digits, order="shuffled")
+    )
     assert names(cl.streams.disjoint(digits)) == ["0/1/2/3/4", "5/6/7/8/9"]
     assert names(cl.streams.overlapping(digits)) == [f"{i}/{i + 1}" for i in range(9)]
 

@@ -60,7 +60,9 @@ def test_an_interrupted_update_leaves_the_learner_as_it_was(failure):
             raise failure
         return dist.Categorical(logits=outputs)
 
-    learner, twin = (cl.Learner(small_net(likelihood=likelihood, point=["*.bias"]), METHOD).update(X, Y) for _ in range(2))
+    learner, twin = (
+        cl.Learner(small_net(likelihood=likelihood, point=["*.bias"]), METHOD).update(X, Y) for _ in range(2)
+    )
     calls_left[0] = 5
     with pytest.raises(failure):
         learner.update(X, Y)
@@ -112,12 +114,16 @@ def test_predictions_need_a_trained_head_and_fitting_inputs():
         cl.Learner(small_net(), METHOD, device="cuda:99")
 
 
-@pytest.mark.parametrize("family", [cl.MeanField(), cl.Kronecker(), cl.Mixture(2, estimator="exact"), cl.FullCovariance()])
+@pytest.mark.parametrize(
+    "family", [cl.MeanField(), cl.Kronecker(), cl.Mixture(2, estimator="exact"), cl.FullCovariance()]
+)
 def test_a_prediction_equals_a_plain_loop_over_posterior_draws(family):
     model = small_net(prior_scale=1.0)
     learner = cl.Learner(model, cl.VCL(family, epochs=5, kl_weight=1.0, init_scale=0.5)).update(X, Y)
     draws, prediction = learner.posterior.sample([4000]), learner.predict(X, draws=4000)
-    probs = torch.vmap(lambda weights: torch.func.functional_call(model.net, weights, (X,)).softmax(-1))(draws)
+    probs = torch.vmap(lambda weights: torch.func.functional_call(model.net, weights, (X,)).softmax(-1))(
+        draws
+    )
     entropy, noise = dist.Categorical(probs.mean(0)).entropy(), dist.Categorical(probs).entropy().mean(0)
     assert torch.allclose(prediction.probs, probs.mean(0), atol=0.025)
     assert torch.allclose(prediction.entropy, entropy, atol=0.02)
@@ -129,7 +135,9 @@ def test_sequential_vcl_on_a_linear_network_recovers_the_conjugate_posterior():
     x = torch.randn(300, 1)
     y = 2 * x[:, 0] + torch.randn(300)
     model = cl.BayesianNet(nn.Linear(1, 1, bias=False), cl.likelihoods.Gaussian(noise=1.0), prior_scale=1.0)
-    learner = cl.Learner(model, cl.VCL(cl.MeanField(), epochs=400, lr=0.05, kl_weight=1.0, variances="learned", particles=4))
+    learner = cl.Learner(
+        model, cl.VCL(cl.MeanField(), epochs=400, lr=0.05, kl_weight=1.0, variances="learned", particles=4)
+    )
     for rows in torch.arange(300).split(100):
         learner.update(x[rows], y[rows])
     precision = 1 + x.square().sum()
@@ -156,11 +164,17 @@ def test_regression_intervals_cover_on_a_stream(family):
 
 @pytest.mark.parametrize(
     ("likelihood", "truth"),
-    [("bernoulli", dist.Bernoulli(0.8)), ("poisson", dist.Poisson(3.0)), (lambda out: dist.Laplace(out, 1.0), dist.Laplace(2.0, 1.0))],
+    [
+        ("bernoulli", dist.Bernoulli(0.8)),
+        ("poisson", dist.Poisson(3.0)),
+        (lambda out: dist.Laplace(out, 1.0), dist.Laplace(2.0, 1.0)),
+    ],
 )
 def test_other_likelihoods_find_the_mean(likelihood, truth):
     y = truth.sample([1000, 1])
-    learner = cl.Learner(cl.BayesianNet(nn.Linear(4, 1), likelihood), cl.VCL(cl.MeanField(), epochs=40, lr=0.1))
+    learner = cl.Learner(
+        cl.BayesianNet(nn.Linear(4, 1), likelihood), cl.VCL(cl.MeanField(), epochs=40, lr=0.1)
+    )
     prediction = learner.update(torch.randn(1000, 4), y).predict(torch.zeros(3, 4))
     assert prediction.mean.shape == (3, 1)
     assert prediction.mean[0].item() == approx(truth.mean, rel=0.08)
@@ -180,11 +194,15 @@ def test_arrays_datasets_and_loaders_give_the_same_result_as_tensors():
 
 def test_frames_and_text_labels_come_back_as_they_went_in(tmp_path):
     x, y = blobs(100, 2)
-    frame = pandas.DataFrame({"Height": 1e4 + 50 * x[:, 0].numpy(), "b": x[:, 1].numpy(), "kind": ["p", "p", "q", "q"] * 25})
+    frame = pandas.DataFrame(
+        {"Height": 1e4 + 50 * x[:, 0].numpy(), "b": x[:, 1].numpy(), "kind": ["p", "p", "q", "q"] * 25}
+    )
     labels = np.array(["dog", "cat"])[y]
     cl.Learner(small_net(), cl.Finetune(lr=0.02, epochs=50)).update(frame, labels).save(tmp_path / "run.pt")
     shuffled = frame.rename(columns=str.upper)[["KIND", "B", "HEIGHT"]].assign(extra="ignored")
-    assert (np.array(cl.Learner.load(tmp_path / "run.pt", small_net()).predict(shuffled).labels) == labels).mean() > 0.95
+    assert (
+        np.array(cl.Learner.load(tmp_path / "run.pt", small_net()).predict(shuffled).labels) == labels
+    ).mean() > 0.95
 
 
 def test_a_learners_state_under_vcl_is_flat_in_the_number_of_tasks():
@@ -195,7 +213,9 @@ def test_a_learners_state_under_vcl_is_flat_in_the_number_of_tasks():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("method", [cl.VCL(cl.Mixture(2), lr=0.02), cl.VCL(cl.Kronecker()), cl.IMM(), cl.EWC()])
+@pytest.mark.parametrize(
+    "method", [cl.VCL(cl.Mixture(2), lr=0.02), cl.VCL(cl.Kronecker()), cl.IMM(), cl.EWC()]
+)
 def test_a_learner_on_cuda_learns_and_loads_on_the_cpu(method, tmp_path):
     model, (x, y) = small_net(2), blobs(200)
     learner = cl.Learner(model, method, device="cuda").update(x, y, 0).update(x, y, 1)

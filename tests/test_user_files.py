@@ -10,10 +10,18 @@ from support import approx
 import pyro_cl as cl
 from pyro_cl.data import table_files
 
-ROWS = [(f"{1.5 * i - 4}", f"{1000.25 + i}", ["Zürich", "Oslo"][i % 2], ["cat", "dog"][i // 5]) for i in range(10)]
+ROWS = [
+    (f"{1.5 * i - 4}", f"{1000.25 + i}", ["Zürich", "Oslo"][i % 2], ["cat", "dog"][i // 5]) for i in range(10)
+]
 
 
-def text(delimiter=",", rows=ROWS, header=("Width", "Mass", "Site", "Label"), newline="\n", cell=lambda value: value):
+def text(
+    delimiter=",",
+    rows=ROWS,
+    header=("Width", "Mass", "Site", "Label"),
+    newline="\n",
+    cell=lambda value: value,
+):
     return newline.join(delimiter.join(map(cell, row)) for row in [header, *rows]) + newline
 
 
@@ -29,7 +37,9 @@ def assert_is_the_clean_table(data):
 
 
 def with_cell(row, column, value, rows=ROWS):
-    return [[value if (i, j) == (row, column) else cell for j, cell in enumerate(r)] for i, r in enumerate(rows)]
+    return [
+        [value if (i, j) == (row, column) else cell for j, cell in enumerate(r)] for i, r in enumerate(rows)
+    ]
 
 
 VARIANTS = {
@@ -50,7 +60,9 @@ VARIANTS = {
     "other case": text(header=("WIDTH", " mass ", "site", "LABEL")),
     "spaces": text(", ", cell=lambda value: value + " "),
     "trailing delimiters": text(newline=",\n"),
-    "saved index": text(header=("", "Width", "Mass", "Site", "Label"), rows=[(str(i), *row) for i, row in enumerate(ROWS)]),
+    "saved index": text(
+        header=("", "Width", "Mass", "Site", "Label"), rows=[(str(i), *row) for i, row in enumerate(ROWS)]
+    ),
 }
 
 
@@ -60,7 +72,9 @@ def test_a_csv_variant_gives_the_clean_result(name, tmp_path):
 
 
 def test_parquet_and_frames_give_the_clean_result(tmp_path):
-    frame = pandas.DataFrame(ROWS, columns=["Width", "Mass", "Site", "Label"]).astype({"Width": float, "Site": "category"})
+    frame = pandas.DataFrame(ROWS, columns=["Width", "Mass", "Site", "Label"]).astype(
+        {"Width": float, "Site": "category"}
+    )
     frame.to_parquet(tmp_path / "data.PARQUET")
     assert_is_the_clean_table(cl.datasets.load(frame, "label"))
     assert_is_the_clean_table(cl.datasets.load(tmp_path / "data.PARQUET", "label"))
@@ -133,21 +147,31 @@ def image_folder(root, messy):
         image = Image.new("L", (12, 18) if is_odd and number > 4 else (4, 6), shade)
         if is_odd:
             deep = Image.fromarray(np.full(image.size[::-1], 257 * shade, np.uint16))
-            image = {1: image.convert("RGBA"), 3: image.convert("P"), 5: deep, 7: image.convert("RGB")}[number]
+            image = {1: image.convert("RGBA"), 3: image.convert("P"), 5: deep, 7: image.convert("RGB")}[
+                number
+            ]
         image.save(folder / f"{number}.{'PNG' if is_odd else 'png'}", "png")
-        for clutter in (folder / ".DS_Store", folder / "Thumbs.db", folder / "._0.png", root / "README.txt") if messy else ():
+        for clutter in (
+            (folder / ".DS_Store", folder / "Thumbs.db", folder / "._0.png", root / "README.txt")
+            if messy
+            else ()
+        ):
             clutter.write_text("not an image")
     return root
 
 
 def test_a_messy_image_folder_gives_the_clean_result(tmp_path):
-    clean, messy = (cl.datasets.load(image_folder(tmp_path / str(messy), messy), flat=False) for messy in (False, True))
+    clean, messy = (
+        cl.datasets.load(image_folder(tmp_path / str(messy), messy), flat=False) for messy in (False, True)
+    )
     assert (clean.train.inputs.shape, clean.classes) == ((8, 1, 6, 4), ("dark", "light"))
     assert torch.equal(messy.train.inputs, clean.train.inputs)
     assert clean.train.inputs[3].mean() == approx(90 / 255)
 
 
-@pytest.mark.parametrize(("name", "message"), [("dark/9.png", "cannot be read as an image"), ("9.png", "in no class's folder")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("dark/9.png", "cannot be read as an image"), ("9.png", "in no class's folder")]
+)
 def test_an_image_is_never_dropped_in_silence(name, message, tmp_path):
     (image_folder(tmp_path, False) / name).write_bytes(b"\x89PNG cut")
     with pytest.raises(ValueError, match=rf"9\.png.* {message}"):
@@ -156,10 +180,14 @@ def test_an_image_is_never_dropped_in_silence(name, message, tmp_path):
 
 def test_scaling_sees_only_the_first_tasks_training_rows_and_predictions_come_back_in_the_users_units():
     year, x = np.repeat([2021, 2020], 200), 1e6 + np.random.randn(400)
-    frame = pandas.DataFrame({"Year": year, "x": x + (year == 2021), "y": 500 + 40 * (x + (year == 2021) - 1e6)})
+    frame = pandas.DataFrame(
+        {"Year": year, "x": x + (year == 2021), "y": 500 + 40 * (x + (year == 2021) - 1e6)}
+    )
     stream = cl.streams.by_column(cl.datasets.load(frame, "y"), "year")
     assert ([task.name for task in stream], stream.inputs) == (["2020", "2021"], 1)
     learner = cl.Learner(cl.BayesianNet(cl.MLP([1, 1]), "gaussian"), cl.VCL(cl.Kronecker(), lr=0.05))
     learner.update(stream[0]).update(stream[1])
-    assert learner.history[0]["encoding"]["features"][0].item() == approx(stream[0].train.x.mean().item(), abs=1e-6)
+    assert learner.history[0]["encoding"]["features"][0].item() == approx(
+        stream[0].train.x.mean().item(), abs=1e-6
+    )
     assert learner.predict(pandas.DataFrame({"X": [1e6, 1e6 + 1]})).mean.tolist() == approx([500, 540], abs=1)

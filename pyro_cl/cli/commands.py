@@ -30,7 +30,9 @@ def run(options: dict[str, Any]) -> int:
     how = {"seed": 0} | _take(options, ["seed", "score_on", "draws", "device"])
     stream_spec, model_spec, method_spec = _specs(options)
     method = build_method(method_spec)
-    stream = stream_builder(({"validation": 0.1} if how.get("score_on") == "validation" else {}) | stream_spec)(how["seed"])
+    stream = stream_builder(
+        ({"validation": 0.1} if how.get("score_on") == "validation" else {}) | stream_spec
+    )(how["seed"])
     result = single.run(build_model(model_spec, stream), method, stream, out=out, progress=True, **how)
     write_atomically(out / single.PLOT, png(result.plot))
     print(f"{result.scenario}: {'R²' if result.bins is None else 'accuracy'} on each task")
@@ -50,7 +52,9 @@ def compare(options: dict[str, Any]) -> int:
         how = _take(options, ["seeds", "baseline", "draws", "device"])
         if path and options:
             raise ValueError(f"A sweep file describes the whole experiment, so put {min(options)} in it.")
-        report = run_sweep({"seeds": 3} | (sweep if path else _sweep_of(options)), out=out, progress=True, **how, **where)
+        report = run_sweep(
+            {"seeds": 3} | (sweep if path else _sweep_of(options)), out=out, progress=True, **how, **where
+        )
     print(report, f"Wrote {out / 'report.html'}.", sep="\n\n")
     return int(len(report.failures) > 0)
 
@@ -92,7 +96,11 @@ def _sweep_of(options: dict[str, Any]) -> dict[str, Any]:
     methods, used = {}, set()
     for name in shared.pop("method", ["finetune", "vcl"] if is_demo else ["vcl"]):
         variants = {f"{name} {guide}": {"method": name, "guide": guide} for guide in guides}
-        for label, spec in variants.items() if "guide" in settings_of({"method": name} | shared) else [(name, {"method": name})]:
+        for label, spec in (
+            variants.items()
+            if "guide" in settings_of({"method": name} | shared)
+            else [(name, {"method": name})]
+        ):
             known = settings_of(spec | shared)
             methods[label] = spec | {key: value for key, value in shared.items() if key in known}
             used |= known
@@ -105,7 +113,10 @@ def _folder(command: str, options: dict[str, Any], extra: Any = None) -> Path:
     """`--out`, or a folder that the same command would get again."""
     if "out" in options:
         return options.pop("out")
-    return Path("runs", f"{command}-{zlib.crc32(json.dumps([options, extra], sort_keys=True, default=str).encode()):08x}")
+    return Path(
+        "runs",
+        f"{command}-{zlib.crc32(json.dumps([options, extra], sort_keys=True, default=str).encode()):08x}",
+    )
 
 
 @contextlib.contextmanager

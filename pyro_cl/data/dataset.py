@@ -48,12 +48,16 @@ def labelled(
     labels = np.asarray(labels)
     labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
     if not labels.ndim or not x.dim() or len(x) != len(labels) or len(x) < 2:
-        raise ValueError(f"{name} needs two rows or more, each with a label: it has shapes {tuple(x.shape)} and {labels.shape}.")
+        raise ValueError(
+            f"{name} needs two rows or more, each with a label: it has shapes {tuple(x.shape)} and {labels.shape}."
+        )
     check_finite(x, name)
     if labels.dtype.kind == "f":
         check_finite(torch.tensor(labels), f"The label of {name}")
     classes, y = (None, labels.astype(np.float64)) if _is_regression(labels, regression) else _classes(labels)
-    is_test = torch.as_tensor(test if isinstance(test, np.ndarray) else held_out(y, classes is not None, test))
+    is_test = torch.as_tensor(
+        test if isinstance(test, np.ndarray) else held_out(y, classes is not None, test)
+    )
     whole = Examples(x, torch.as_tensor(y))
     return Dataset(name, whole.select(~is_test), whole.select(is_test), classes, schema)
 
@@ -78,11 +82,17 @@ def _classes(labels: np.ndarray) -> tuple[tuple[int | str, ...], np.ndarray]:
     if labels.ndim > 1:
         raise ValueError("Classification needs one label for each row, not one-hot rows.")
     is_whole = labels.dtype.kind in "iuf" and (labels == np.round(labels)).all()
-    classes, numbers, counts = np.unique(labels.astype(int if is_whole else str), return_inverse=True, return_counts=True)
+    classes, numbers, counts = np.unique(
+        labels.astype(int if is_whole else str), return_inverse=True, return_counts=True
+    )
     spellings: dict[str, str] = {}
     for label in map(str, classes):
         if (other := spellings.setdefault(label.casefold(), label)) != label:
-            raise ValueError(f"The labels {other!r} and {label!r} differ only in case. Spell them alike, or rename one.")
+            raise ValueError(
+                f"The labels {other!r} and {label!r} differ only in case. Spell them alike, or rename one."
+            )
     if counts.min() < 2:
-        raise ValueError(f"The label {str(classes[counts.argmin()])!r} has only one row. Is it a typo, or a row of totals?")
+        raise ValueError(
+            f"The label {str(classes[counts.argmin()])!r} has only one row. Is it a typo, or a row of totals?"
+        )
     return tuple(classes.tolist()), numbers

@@ -46,7 +46,9 @@ def parse_numbers(column: pandas.Series, mark: str | None) -> np.ndarray:
         raise cell_error(column, unclear, "{cell} could be a decimal, or thousands. " + advice)
     mark = mark or "."
     if (wrong := ~_matches(column, _PATTERNS[mark])).any():
-        raise cell_error(column, wrong, f"{{cell}} is not a plain number with {mark!r} as its decimal mark. Correct it.")
+        raise cell_error(
+            column, wrong, f"{{cell}} is not a plain number with {mark!r} as its decimal mark. Correct it."
+        )
     digits = column.str.replace(f"[{',' if mark == '.' else '.'}]|{_SPACE}", "", regex=True)
     digits = digits.str.replace(",", ".", regex=False).str.replace("\u2212", "-", regex=False)
     return digits.astype("float64[pyarrow]").to_numpy(np.float64)

@@ -74,12 +74,19 @@ class Table:
         if marks := decimal_marks(column):
             return max(marks)  # With both, the cells that have the other are reported.
         if self._marks is None:
-            texts = (self.frame[name].astype("string[pyarrow]").fillna("") for name in self.frame.select_dtypes(exclude="number"))
+            texts = (
+                self.frame[name].astype("string[pyarrow]").fillna("")
+                for name in self.frame.select_dtypes(exclude="number")
+            )
             self._marks = {mark for text in texts if looks_numeric(text) for mark in decimal_marks(text)}
         if len(self._marks) == 1:
             return next(iter(self._marks))
         # Only where a comma would have needed quotes is 1.234 surely a decimal.
-        return "." if self.frame.attrs.get("delimiter", ",") == "," and not column.str.contains(",").any() else None
+        return (
+            "."
+            if self.frame.attrs.get("delimiter", ",") == "," and not column.str.contains(",").any()
+            else None
+        )
 
     def features(self, left_out: Collection[object] = ()) -> tuple[Tensor, Schema]:
         """Raw inputs from all other columns, and their schema."""
@@ -103,17 +110,23 @@ class Table:
 
     def read(self, schema: Schema) -> Tensor:
         """Raw inputs for `schema`. Other columns are ignored."""
-        return _stack([
-            self.codes(name, schema.categories[name]) if name in schema.categories else self._numbers(self.column(name))
-            for name in schema.columns
-        ])
+        return _stack(
+            [
+                self.codes(name, schema.categories[name])
+                if name in schema.categories
+                else self._numbers(self.column(name))
+                for name in schema.columns
+            ]
+        )
 
     def codes(self, name: str, known: Sequence[str]) -> np.ndarray:
         column = self.column(name).astype("string[pyarrow]")
         codes = pandas.Index([value.lower() for value in known]).get_indexer(column.str.lower())
         if (codes < 0).any():
             listed = ", ".join(known[:10]).replace("{", "{{").replace("}", "}}")
-            raise cell_error(column, codes < 0, f"{{cell}} is not one of the values in the training data: {listed}.")
+            raise cell_error(
+                column, codes < 0, f"{{cell}} is not one of the values in the training data: {listed}."
+            )
         return codes
 
 

@@ -52,14 +52,21 @@ class Constrained(dist.TorchDistribution):
         return self.constraint
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.transform(self.base.rsample(torch.Size(sample_shape)).reshape((*sample_shape, *self.base_shape)))
+        return self.transform(
+            self.base.rsample(torch.Size(sample_shape)).reshape((*sample_shape, *self.base_shape))
+        )
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.transform(self.base.sample(torch.Size(sample_shape)).reshape((*sample_shape, *self.base_shape)))
+        return self.transform(
+            self.base.sample(torch.Size(sample_shape)).reshape((*sample_shape, *self.base_shape))
+        )
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = value.expand(torch.broadcast_shapes(value.shape, self.shape()))
-        lead, batch = value.shape[: value.dim() - len(self.shape())], value.shape[: value.dim() - self.event_dim]
+        lead, batch = (
+            value.shape[: value.dim() - len(self.shape())],
+            value.shape[: value.dim() - self.event_dim],
+        )
         free = self.transform.inv(value)
         density = self.base.log_prob(free.reshape(lead + value_shape(self.base)))
         jacobian = self.transform.log_abs_det_jacobian(free, value)
@@ -110,7 +117,11 @@ class Constrained(dist.TorchDistribution):
         self._require_elementwise()
         if isinstance(base, MixtureDistribution):
             parts = torch.stack([self._integrate(part, function) for part in base.components])
-            return (base.weights.reshape(len(parts), -1) * parts.reshape(len(parts), -1)).sum(0).view(parts.shape[1:])
+            return (
+                (base.weights.reshape(len(parts), -1) * parts.reshape(len(parts), -1))
+                .sum(0)
+                .view(parts.shape[1:])
+            )
         normal = _coordinates(base)
         if not isinstance(normal, Normal):
             raise NotImplementedError
@@ -130,7 +141,9 @@ class Constrained(dist.TorchDistribution):
 
 def constrain(base: Distribution, shape: torch.Size, support: constraints.Constraint) -> Distribution:
     """`Constrained`, or `base` itself where there is nothing to change, so that its parameters show."""
-    if not (is_real(support) and value_shape(base) == shape and isinstance(base, Normal | MixtureDistribution)):
+    if not (
+        is_real(support) and value_shape(base) == shape and isinstance(base, Normal | MixtureDistribution)
+    ):
         return Constrained(base, shape, support)
     if isinstance(base, MixtureDistribution):
         return base

@@ -74,4 +74,6 @@ def _(distribution: LowRankMultivariateNormal, index: Tensor) -> Distribution:
 @marginal.register
 def _(distribution: MixtureDistribution, index: Tensor) -> Distribution:
     logits = distribution.logits[:, index] if distribution.batch_shape else distribution.logits
-    return distribution.replace(logits=logits, components=[marginal(c, index) for c in distribution.components])
+    return distribution.replace(
+        logits=logits, components=[marginal(c, index) for c in distribution.components]
+    )

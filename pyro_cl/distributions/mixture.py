@@ -84,7 +84,9 @@ class MixtureDistribution(dist.TorchDistribution):
         relaxed = dist.RelaxedOneHotCategorical(temperature, logits=logits, validate_args=False)
         gate = relaxed.rsample(torch.Size(sample_shape)).movedim(-1, 0).to(self.logits.dtype)
         if hard:
-            gate = torch.zeros_like(gate).scatter(0, gate.argmax(0, keepdim=True), 1.0) + (gate - gate.detach())
+            gate = torch.zeros_like(gate).scatter(0, gate.argmax(0, keepdim=True), 1.0) + (
+                gate - gate.detach()
+            )
         return gate
 
     def given(self, gate: Tensor) -> Normal:

@@ -61,7 +61,9 @@ class LogGamma(TorchDistribution):
     def expected_log_prob(self, mean: Tensor, variance: Tensor) -> Tensor:
         """E log p(u) for a Gaussian u."""
         moment = (self.power * mean + self.power**2 * variance / 2).exp()
-        normaliser = self.concentration * self.rate.log() - self.concentration.lgamma() + math.log(abs(self.power))
+        normaliser = (
+            self.concentration * self.rate.log() - self.concentration.lgamma() + math.log(abs(self.power))
+        )
         return normaliser + self.concentration * self.power * mean - self.rate * moment
 
 

@@ -80,10 +80,14 @@ class ExampleGradients:
             taps = _Taps(self.values, count)
             fast = [name for names in self.blocks for name in names if name not in self.slow]
             try:
-                taps.differentiate(scores(self.values | {n: taps.stand_in(n) for n in fast}, torch.arange(count)).sum())
+                taps.differentiate(
+                    scores(self.values | {n: taps.stand_in(n) for n in fast}, torch.arange(count)).sum()
+                )
                 return taps
             except ReusedWeight as weight:
-                self.slow.update(name for names in self.blocks if set(weight.args) & set(names) for name in names)
+                self.slow.update(
+                    name for names in self.blocks if set(weight.args) & set(names) for name in names
+                )
 
     def _one_by_one(self, scores: Scores, rows: Tensor) -> dict[str, Tensor]:
         slow = {name: self.values[name] for name in self.slow}
@@ -100,8 +104,13 @@ class ExampleGradients:
                 self.vectorise = False
         leaves = {name: value.clone().requires_grad_() for name, value in slow.items()}
         with torch.enable_grad():
-            each = [torch.autograd.grad(score(leaves, row), list(leaves.values()), materialize_grads=True) for row in rows]
-        return {name: torch.stack(column) for name, column in zip(leaves, zip(*each, strict=True), strict=True)}
+            each = [
+                torch.autograd.grad(score(leaves, row), list(leaves.values()), materialize_grads=True)
+                for row in rows
+            ]
+        return {
+            name: torch.stack(column) for name, column in zip(leaves, zip(*each, strict=True), strict=True)
+        }
 
 
 class _Taps(Owner):
@@ -130,7 +139,9 @@ class _Taps(Owner):
         kernel, offset = self._claim(x, weight, bias)
         output = func(x, kernel, offset, *options).requires_grad_()
         x = x.detach()
-        self.inputs[weight.site] = (lambda s: x[s, None]) if is_linear else lambda s: _patches(x[s], kernel, *options[:3])
+        self.inputs[weight.site] = (
+            (lambda s: x[s, None]) if is_linear else lambda s: _patches(x[s], kernel, *options[:3])
+        )
         self.outputs |= {part.site: output for part in (weight, bias) if isinstance(part, StandIn)}
         return output.clone()  # The network may change its copy in place.
 
@@ -139,7 +150,10 @@ class _Taps(Owner):
             return None
         parts = [kwargs["weight"], kwargs.get("bias")]
         # Each example gets its own copy of the affine parameters, and so its own gradient.
-        copies = [v if v is None else v.expand(self.count, *v.shape).requires_grad_() for v in self._claim(args[0], *parts)]
+        copies = [
+            v if v is None else v.expand(self.count, *v.shape).requires_grad_()
+            for v in self._claim(args[0], *parts)
+        ]
         for part, copy in zip(parts, copies, strict=True):
             if isinstance(part, StandIn):
                 self.outputs[part.site] = copy
@@ -158,19 +172,31 @@ class _Taps(Owner):
             return
         outputs, read = self.outputs[names[0]], self.inputs.get(names[0])
         if read is None:
-            summed = outputs if names[0] in self.is_affine else outputs.reshape(*outputs.shape[:2], -1).sum(-1)
+            summed = (
+                outputs if names[0] in self.is_affine else outputs.reshape(*outputs.shape[:2], -1).sum(-1)
+            )
             yield Gradients(as_matrix([summed], 1))
             return
         outputs = outputs.reshape(*outputs.shape[:2], -1)
         kernel, places = self.values[names[0]], outputs.shape[2]
-        step = self.count if places == 1 else max(1, _MOST_NUMBERS // (kernel[0].numel() * max(len(kernel), places)))
+        step = (
+            self.count
+            if places == 1
+            else max(1, _MOST_NUMBERS // (kernel[0].numel() * max(len(kernel), places)))
+        )
         for start in range(0, self.count, step):
             rows = slice(start, start + step)
             inputs = functional.pad(read(rows), (0, 1), value=1.0) if len(names) > 1 else read(rows)
-            yield Gradients(None, outputs[rows, :, 0], inputs[:, 0]) if places == 1 else Gradients(outputs[rows] @ inputs)
+            yield (
+                Gradients(None, outputs[rows, :, 0], inputs[:, 0])
+                if places == 1
+                else Gradients(outputs[rows] @ inputs)
+            )
 
 
-def _patches(x: Tensor, kernel: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]) -> Tensor:
+def _patches(
+    x: Tensor, kernel: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
+) -> Tensor:
     """(examples, places, inputs): what a convolution's kernel sees at each place."""
     sizes = kernel.shape[2:]
     x = functional.pad(x, [amount for amount in reversed(padding) for _ in range(2)])

@@ -116,7 +116,9 @@ class Member(dist.TorchDistribution):
             return density.reshape(*batch, -1).sum(-1) - jacobian
         earlier = visited[: visited.index(site.name)] if site.name in visited else visited
         members = [self.offer.members[name] for name in earlier if self.offer.groups[name] is self.group]
-        given = {member.site.name: member._unconstrain(self.offer.values[member.site.name]) for member in members}
+        given = {
+            member.site.name: member._unconstrain(self.offer.values[member.site.name]) for member in members
+        }
         density = self._log_marginal(given | {site.name: free}) - self._log_marginal(given)
         # Pyro wants a term per plate element, and scales a subsample up. Equal shares add up either way.
         share = density / site.shape[: site.batch_dims].numel()
@@ -145,7 +147,9 @@ class Member(dist.TorchDistribution):
             )
         positions = select(torch.arange(self.site.shape.numel()).view(self.site.shape), self.subsample)
         whole = free.new_zeros(len(free), self.site.shape.numel())
-        return whole.index_copy(1, positions.flatten().to(free.device), free.flatten(1)).view(-1, *self.site.shape)
+        return whole.index_copy(1, positions.flatten().to(free.device), free.flatten(1)).view(
+            -1, *self.site.shape
+        )
 
     def score_parts(self, value: Tensor) -> ScoreParts:
         log_prob = self.log_prob(value)

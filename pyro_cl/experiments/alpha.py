@@ -17,7 +17,10 @@ __all__ = ["alpha_curve"]
 
 
 def alpha_curve(
-    learner: Learner, tasks: Iterable[Task], alphas: Iterable[float] | None = None, score_on: str = "validation"
+    learner: Learner,
+    tasks: Iterable[Task],
+    alphas: Iterable[float] | None = None,
+    score_on: str = "validation",
 ) -> "pandas.DataFrame":
     """Accuracy and NLL of each task at each alpha, with no retraining.
 
@@ -28,7 +31,9 @@ def alpha_curve(
     check_choice("score_on", score_on, ["validation", "test"])
     parts = [(task, getattr(task, score_on)) for task in tasks]
     if any(part is None for _, part in parts):
-        raise ValueError("The tasks have no validation examples. Make the stream with validation=0.1, or pass score_on='test'.")
+        raise ValueError(
+            "The tasks have no validation examples. Make the stream with validation=0.1, or pass score_on='test'."
+        )
     rows = []
     for alpha in np.linspace(0, 1, 21).tolist() if alphas is None else alphas:
         merged = learner.retuned(alpha=alpha)

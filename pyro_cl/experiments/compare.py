@@ -81,15 +81,25 @@ def compare(
     described = {name: [method.describe() for method in own] for name, own in candidates.items()}
     experiment = describe_run(model, next(iter(candidates.values()))[0], first) | {"method": described}
     experiment |= {"order": list(candidates), "seeds": seeds, "draws": options.get("draws")}
-    claim = contextlib.nullcontext() if folder is None else claimed(
-        folder, experiment | {"fingerprint": fingerprint(model, first)}, [*OUTPUTS, "runs"]
+    claim = (
+        contextlib.nullcontext()
+        if folder is None
+        else claimed(folder, experiment | {"fingerprint": fingerprint(model, first)}, [*OUTPUTS, "runs"])
     )
     with claim:
         runner = _Runner(candidates, seeds, folder, (model, streams, options), workers, client, progress)
-        tried = runner.outcomes([(n, i) for n, own in candidates.items() if len(own) > 1 for i in range(len(own))], "validation")
-        chosen = {name: max(range(len(own)), key=lambda i: _merit(tried.get((name, i)))) for name, own in candidates.items()}  # noqa: B023
+        tried = runner.outcomes(
+            [(n, i) for n, own in candidates.items() if len(own) > 1 for i in range(len(own))], "validation"
+        )
+        chosen = {
+            name: max(range(len(own)), key=lambda i: _merit(tried.get((name, i))))
+            for name, own in candidates.items()
+        }  # noqa: B023
         tested = runner.outcomes(list(chosen.items()), "test")
-        selection = [Candidate(name, described[name][i], outcomes, i == chosen[name]) for (name, i), outcomes in tried.items()]
+        selection = [
+            Candidate(name, described[name][i], outcomes, i == chosen[name])
+            for (name, i), outcomes in tried.items()
+        ]
         report = Report({name: outcomes for (name, _), outcomes in tested.items()}, selection, baseline)
         if folder:
             report.save(folder)
@@ -123,14 +133,20 @@ class _Runner:
     client: Any
     progress: bool
 
-    def outcomes(self, keys: Sequence[tuple[str, int]], score_on: str) -> dict[tuple[str, int], dict[int, Outcome]]:
+    def outcomes(
+        self, keys: Sequence[tuple[str, int]], score_on: str
+    ) -> dict[tuple[str, int], dict[int, Outcome]]:
         """For each name and candidate's number, the outcome of each seed. Those on disk are not run again."""
         jobs = {key: [self._job(*key, seed, score_on) for seed in self.seeds] for key in keys}
         every = [job for own in jobs.values() for job in own]
-        known: dict[Job, Outcome] = {j: Result.load(j.folder / RESULT) for j in every if j.folder and (j.folder / RESULT).exists()}
+        known: dict[Job, Outcome] = {
+            j: Result.load(j.folder / RESULT) for j in every if j.folder and (j.folder / RESULT).exists()
+        }
         left = [job for job in every if job not in known]
         finished = execute(left, self.shared, self.workers, self.client)
-        for job, outcome in tqdm(finished, score_on, len(left), leave=False, unit="run", disable=not (self.progress and left)):
+        for job, outcome in tqdm(
+            finished, score_on, len(left), leave=False, unit="run", disable=not (self.progress and left)
+        ):
             known[job] = outcome
             if job.folder and isinstance(outcome, Result) and not (job.folder / RESULT).exists():
                 job.folder.mkdir(parents=True, exist_ok=True)
@@ -140,4 +156,6 @@ class _Runner:
     def _job(self, name: str, number: int, seed: int, score_on: str) -> Job:
         # A user's name never becomes a path.
         place = f"method-{list(self.candidates).index(name)}-setting-{number}-seed-{seed}-{score_on}"
-        return Job(self.candidates[name][number], seed, score_on, self.folder and self.folder / "runs" / place)
+        return Job(
+            self.candidates[name][number], seed, score_on, self.folder and self.folder / "runs" / place
+        )

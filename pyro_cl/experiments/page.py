@@ -39,17 +39,26 @@ def page(report: Report) -> str:
         some = next(iter(firsts.values()))
         stream, unit = some.config["stream"], "R²" if some.bins is None else "accuracy"
         about = f"{stream.get('data', 'Your data')}, {stream.get('stream', 'own')} stream of {len(some.tasks)} tasks: {some.scenario}."
-        parts += [f"<p>{escape(about)} Figures are means over seeds with 95% intervals, and acc is {unit}.</p>"]
+        parts += [
+            f"<p>{escape(about)} Figures are means over seeds with 95% intervals, and acc is {unit}.</p>"
+        ]
         parts += [_table(report.table()), _image(report.plot, "Mean score over the tasks so far", wide=True)]
     if len(firsts) > 1:
         parts += [f"<h2>Paired differences from {escape(report.baseline)}</h2>", _table(report.differences())]
     if report.candidates:
-        parts += ["<h2>Settings, chosen on validation data</h2>", report.selection().to_html(index=False, classes="text")]
+        parts += [
+            "<h2>Settings, chosen on validation data</h2>",
+            report.selection().to_html(index=False, classes="text"),
+        ]
     if len(report.failures):
         parts += ["<h2>Runs that failed</h2>", report.failures.to_html(index=False, classes="text")]
     parts += [_section(name, result) for name, result in firsts.items()]
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Comparison of methods</title>'
-    return f'<!DOCTYPE html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
+    return (
+        f'<!DOCTYPE html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>\n'
+        + "\n".join(parts)
+        + "\n</body></html>\n"
+    )
 
 
 def _section(name: str, result: Result) -> str:

@@ -2,10 +2,10 @@
 
 import pickle
 import threading
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +47,19 @@ def execute(jobs: Sequence[Job], shared: Shared, workers: int, client: Any) -> I
     return ((jobs[number], outcome) for number, outcome in outcomes)
 
 
-def _attempt(number: int, job: Job, shared: Shared, has_disk: bool = True) -> tuple[int, Outcome]:
+def _attempt(number: int, job: Job, shared: Shared) -> tuple[int, Outcome]:
     with _alone():
         model, streams, options = shared
         try:
-            out = job.folder if has_disk else None
-            return number, run(model, job.method, streams[job.seed], job.seed, score_on=job.score_on, out=out, **options)
+            return number, run(
+                model,
+                job.method,
+                streams[job.seed],
+                job.seed,
+                score_on=job.score_on,
+                out=job.folder,
+                **options,
+            )
         except Exception as error:
             return number, f"{type(error).__name__}: {error}"
 
@@ -74,7 +81,9 @@ def _in_processes(jobs: Sequence[Job], shared: Shared, workers: int) -> Iterator
 
     def pool(numbers: Sequence[int]) -> Any:
         with joblib.parallel_config("loky", inner_max_num_threads=1):
-            parallel = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1, max_nbytes=None)
+            parallel = joblib.Parallel(
+                workers, return_as="generator_unordered", batch_size=1, max_nbytes=None
+            )
             return parallel(joblib.delayed(_attempt)(number, jobs[number], shared) for number in numbers)
 
     left = dict.fromkeys(range(len(jobs)))
@@ -92,32 +101,34 @@ def _in_processes(jobs: Sequence[Job], shared: Shared, workers: int) -> Iterator
 
 
 def _on_cluster(jobs: Sequence[Job], shared: Shared, client: Any) -> Iterator[tuple[int, Outcome]]:
-    from distributed import as_completed
+    import cloudpickle
+    from distributed import WorkerPlugin, as_completed
 
-    (sent,) = client.scatter([_Parcel(shared)], broadcast=True, hash=False)
-    futures = {client.submit(_attempt_remotely, n, _Parcel(job), sent, pure=False): n for n, job in enumerate(jobs)}
-    for future in as_completed(futures):
-        try:
-            yield future.result()
-        except Exception as error:
-            yield futures[future], f"{type(error).__name__}: {error}"
-
-
-class _Parcel:
-    """Travels as bytes, so that Dask does not take it apart and the scheduler need not import what is in it."""
-
-    def __init__(self, content: Any) -> None:
-        import cloudpickle
-
-        self.packed = cloudpickle.dumps(content)
-
-    @cached_property
-    def content(self) -> Any:
-        return pickle.loads(self.packed)
-
-    def __getstate__(self) -> dict[str, bytes]:
-        return {"packed": self.packed}
+    # A plugin reaches each worker once, new ones too. Scattered data would die with the worker that holds it.
+    # It travels as bytes, so that the scheduler need not import what is in it.
+    name, parcel = f"pyro-cl-{uuid.uuid4().hex}", WorkerPlugin()
+    parcel.packed = cloudpickle.dumps((jobs, shared))  # type: ignore[attr-defined]
+    client.register_plugin(parcel, name=name)
+    futures = {
+        client.submit(_attempt_remotely, name, number, pure=False): number for number in range(len(jobs))
+    }
+    try:
+        for future in as_completed(futures):
+            try:
+                yield future.result()
+            except Exception as error:
+                yield futures[future], f"{type(error).__name__}: {error}"
+    finally:
+        client.cancel(list(futures))
+        client.unregister_worker_plugin(name)
 
 
-def _attempt_remotely(number: int, job: _Parcel, shared: _Parcel) -> tuple[int, Outcome]:
-    return _attempt(number, job.content, shared.content, has_disk=False)
+def _attempt_remotely(name: str, number: int) -> tuple[int, Outcome]:
+    from distributed import get_worker
+
+    parcel: Any = get_worker().plugins[name]
+    with _ONE_AT_A_TIME:
+        if not hasattr(parcel, "content"):
+            parcel.content = pickle.loads(vars(parcel).pop("packed"))
+    jobs, shared = parcel.content
+    return _attempt(number, replace(jobs[number], folder=None), shared)  # The worker may not share our disk.

@@ -63,7 +63,9 @@ class _Wrapped(nn.Module):
             pyro.sample("latent", dist.Normal(torch.zeros_like(loc), 1.0).to_event(1))
 
         with _apart():
-            self.guide = make(stand_in, init_loc_fn=autoguide.init_to_value(values={"latent": self.start.clone()}))
+            self.guide = make(
+                stand_in, init_loc_fn=autoguide.init_to_value(values={"latent": self.start.clone()})
+            )
         self()
 
     def forward(self) -> Distribution:

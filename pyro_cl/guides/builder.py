@@ -55,7 +55,9 @@ class Builder:
             return join([self._start(name).redraw() for name in names])
 
         is_weight = all(self._start(name).is_weight for name in names)
-        block = Block(sites, loc, scale, spread, previous, separate if fits else None, redraw if is_weight else None)
+        block = Block(
+            sites, loc, scale, spread, previous, separate if fits else None, redraw if is_weight else None
+        )
         return Fit(sites, self.family, self.family.build(block))
 
     def prior_precisions(self, fit: Fit) -> list[Precision]:
@@ -64,7 +66,10 @@ class Builder:
         if origin := self._origin(fit.sites):
             return [component.precision(names) for component in components_of(origin.module)]
         scales = [self._start(name).prior_scale for name in names]
-        known = [self._start(name).spread if scale is None else scale for name, scale in zip(names, scales, strict=True)]
+        known = [
+            self._start(name).spread if scale is None else scale
+            for name, scale in zip(names, scales, strict=True)
+        ]
         return [Precision(names, as_matrix(known).square().reciprocal())] * len(components_of(fit.module))
 
     def _origin(self, sites: tuple[Site, ...]) -> Fit | None:

@@ -27,7 +27,9 @@ class FullCovariance(JointFamily):
                 f"{block.loc.numel():,}. Use LowRankCovariance or, for a network, Kronecker."
             )
         known = isinstance(block.previous, MultivariateNormal)
-        return _Dense(block.loc.flatten(), block.previous.scale_tril if known else block.scale.flatten().diag())
+        return _Dense(
+            block.loc.flatten(), block.previous.scale_tril if known else block.scale.flatten().diag()
+        )
 
 
 @dataclass(frozen=True)

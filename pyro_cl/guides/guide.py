@@ -70,7 +70,9 @@ class Guide(nn.Module):
         call = tuple(args), kwargs or {}
         found = survey(model, *call)
         self.family = as_family(MeanField() if family is None else family)
-        self.run_model = functools.partial(model)  # hidden, so that a model that is a module stays no part of us
+        self.run_model = functools.partial(
+            model
+        )  # hidden, so that a model that is a module stays no part of us
         self.observations, self.dependent = found.observations, found.dependent
         self.carried, self.subsamples = found.carried, found.subsamples
         self.prefix = f"guide-{uuid.uuid4().hex[:12]}"
@@ -96,7 +98,10 @@ class Guide(nn.Module):
         self.needs_curvature = any(isinstance(module, Rotated) for module in self.modules())
         self._check()
         is_network = all(start.is_weight for start in found.starts.values())
-        is_tempered = isinstance(self.family, Mixture) and (self.family.gate, self.family.weights) == ("network", "tempered")
+        is_tempered = isinstance(self.family, Mixture) and (self.family.gate, self.family.weights) == (
+            "network",
+            "tempered",
+        )
         gate = self.joint().gate if is_network and is_tempered else None
         self.prior_log_weights = None if gate is None else gate.log_weights.detach()
 
@@ -104,7 +109,10 @@ class Guide(nn.Module):
         with torch.no_grad():
             joint = self.joint()
         for factor in joint.factors:
-            wanted, given = sum(shape.numel() for shape in factor.shapes.values()), value_shape(factor.distribution)
+            wanted, given = (
+                sum(shape.numel() for shape in factor.shapes.values()),
+                value_shape(factor.distribution),
+            )
             if given.numel() != wanted or not factor.distribution.has_rsample:
                 raise ValueError(
                     f"{type(self.family).__name__} must give {', '.join(factor.shapes)} a distribution with rsample "
@@ -123,10 +131,14 @@ class Guide(nn.Module):
     def posterior(self) -> Posterior:
         """A frozen copy, which also holds the carried sites that this task did not use."""
         if self.needs_curvature:
-            raise ValueError("A Kronecker guide is no posterior until it has seen the task: call guide.consolidate(x, y).")
+            raise ValueError(
+                "A Kronecker guide is no posterior until it has seen the task: call guide.consolidate(x, y)."
+            )
         return Posterior([fit.frozen() for fit in self.fits] + self.kept, self.local)
 
-    def consolidate(self, *args: Any, curvature_weight: float = 1.0, smoothing: float = 0.0, **kwargs: Any) -> None:
+    def consolidate(
+        self, *args: Any, curvature_weight: float = 1.0, smoothing: float = 0.0, **kwargs: Any
+    ) -> None:
         """Give Kronecker layers the precision prior + `curvature_weight` x Fisher, from all of a task's data.
 
         The other arguments are the model's. Other families need no such pass, and ignore it.
@@ -135,10 +147,16 @@ class Guide(nn.Module):
         if not any(isinstance(module, Rotated) for module in self.modules()):
             return
         call = args, kwargs
-        step = min(rows_per_chunk(arg[0]) for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor) and arg.dim())
+        step = min(
+            rows_per_chunk(arg[0])
+            for arg in (*args, *kwargs.values())
+            if isinstance(arg, Tensor) and arg.dim()
+        )
         chunks = torch.arange(count_rows(call)).split(step)
         variances = self.natural_variances(lambda module: isinstance(module, Rotated))
-        variances.consolidate(lambda: (select_rows(call, rows) for rows in chunks), curvature_weight, smoothing)
+        variances.consolidate(
+            lambda: (select_rows(call, rows) for rows in chunks), curvature_weight, smoothing
+        )
         self.needs_curvature = False
 
     def natural_variances(self, chosen: Callable[[nn.Module], bool]) -> NaturalVariances:
@@ -166,7 +184,9 @@ class Guide(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         for parameter in self.parameters():
-            vars(parameter).pop("unconstrained", None)  # `pyro.param` leaves this weak reference, and sets it anew.
+            vars(parameter).pop(
+                "unconstrained", None
+            )  # `pyro.param` leaves this weak reference, and sets it anew.
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -58,7 +58,11 @@ class NaturalVariances:
     ) -> None:
         self.model, self.fits = model, fits
         self.sites = {site.name: site for fit in fits for site in fit.sites}
-        pairs = [zip(components_of(fit.module), priors(fit), strict=True) for fit in fits if chosen(components_of(fit.module)[0])]
+        pairs = [
+            zip(components_of(fit.module), priors(fit), strict=True)
+            for fit in fits
+            if chosen(components_of(fit.module)[0])
+        ]
         self.components = [[_Part(*pair) for pair in column] for column in zip(*pairs, strict=True)]
 
     def scales(self) -> list[nn.Parameter]:
@@ -69,7 +73,9 @@ class NaturalVariances:
         for group, curvature in self._curvatures(calls, smoothing):
             fishers = curvature.in_bases([part.prior for part in group[0]])
             for part, fisher in (pair for parts in group for pair in zip(parts, fishers, strict=True)):
-                part.fisher = weight * fisher if part.fisher is None else (weight * fisher).lerp(part.fisher, _MEMORY)
+                part.fisher = (
+                    weight * fisher if part.fisher is None else (weight * fisher).lerp(part.fisher, _MEMORY)
+                )
                 part.module.set_precision(part.prior.with_values(part.prior.values + part.fisher))
 
     def consolidate(self, calls: Calls, weight: float, smoothing: float) -> None:
@@ -89,4 +95,11 @@ class NaturalVariances:
         # Under a relaxed gate the network runs on blends, so all components take the curvature at their mean.
         separate = [(joint.component(k), [parts]) for k, parts in enumerate(self.components)]
         for at, group in separate if joint.is_exact or not separate else [(joint, self.components)]:
-            yield group, Curvature(at.means(), lambda: (model_chunk(self.model, self.sites, call) for call in calls()), smoothing)
+            yield (
+                group,
+                Curvature(
+                    at.means(),
+                    lambda: (model_chunk(self.model, self.sites, call) for call in calls()),
+                    smoothing,
+                ),
+            )

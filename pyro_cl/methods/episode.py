@@ -15,7 +15,6 @@ from ..effects.site import Patterns
 __all__ = ["Episode"]
 
 
-
 @dataclass(frozen=True, eq=False)
 class Episode:
     """A task's training data, and where it stands in the sequence.
@@ -61,6 +60,8 @@ class Episode:
     def batches(self, epochs: float, batch_size: int | None) -> Iterator[tuple[Tensor, Tensor]]:
         """Shuffled minibatches. Their sizes differ by at most one, so no example counts more than another."""
         count = self.steps_per_epoch(batch_size)
-        orders = (torch.randperm(self.size, device=self.device).tensor_split(count) for _ in itertools.count())
+        orders = (
+            torch.randperm(self.size, device=self.device).tensor_split(count) for _ in itertools.count()
+        )
         rows = itertools.islice(itertools.chain.from_iterable(orders), self.steps(epochs, batch_size))
         return map(self.examples.batch, rows)

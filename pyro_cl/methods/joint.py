@@ -32,16 +32,23 @@ class Joint(PointMethod):
         weights = trainable_copy(model, state["weights"], names)
         layers = TrainingLayers(model, weights, 0.0, {})
         owners = torch.cat([torch.full_like(examples.rows, i) for i, (examples, _) in enumerate(tasks)])
-        pool = replace(episode, examples=Examples(torch.cat([torch.arange(len(e)) for e, _ in tasks]).to(owners), owners))
+        pool = replace(
+            episode, examples=Examples(torch.cat([torch.arange(len(e)) for e, _ in tasks]).to(owners), owners)
+        )
 
         def losses() -> Iterator[Tensor]:
             for rows, owner in self.batches(pool):
                 by_head: dict[int, list[tuple[Tensor, Tensor]]] = {}
                 for i in owner.unique().tolist():
                     by_head.setdefault(tasks[i][1], []).append(tasks[i][0].batch(rows[owner == i]))
-                batches = {head: [torch.cat(side) for side in zip(*parts, strict=True)] for head, parts in by_head.items()}
+                batches = {
+                    head: [torch.cat(side) for side in zip(*parts, strict=True)]
+                    for head, parts in by_head.items()
+                }
                 terms = [
-                    len(x) / len(rows) * self.loss(model, layers.weights(len(x)), x, y, replace(episode, head=head))
+                    len(x)
+                    / len(rows)
+                    * self.loss(model, layers.weights(len(x)), x, y, replace(episode, head=head))
                     for head, (x, y) in batches.items()
                 ]
                 yield torch.stack(terms).sum()

@@ -97,14 +97,18 @@ class Method(Settings):
             "schedule": "constant",
         }
 
-    def epochs_for(self, episode: Episode, epochs: int, least_steps: int, batch_size: int = _BATCH_SIZE) -> int:
+    def epochs_for(
+        self, episode: Episode, epochs: int, least_steps: int, batch_size: int = _BATCH_SIZE
+    ) -> int:
         per_epoch = episode.steps_per_epoch(batch_size if self.batch_size == "auto" else self.batch_size)
         return max(epochs, -(-least_steps // per_epoch))
 
     def resolve(self, model: Any, episode: Episode) -> Self:
         """This method with every unset setting filled in for one task."""
         defaults = self.defaults(model, episode).items()
-        return replace(self, **{k: v for k, v in defaults if getattr(self, k) == ("auto" if k == "batch_size" else None)})
+        return replace(
+            self, **{k: v for k, v in defaults if getattr(self, k) == ("auto" if k == "batch_size" else None)}
+        )
 
     def batches(self, episode: Episode) -> Iterator[tuple[Tensor, Tensor]]:
         """The minibatches of a resolved method."""

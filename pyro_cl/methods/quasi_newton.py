@@ -22,7 +22,9 @@ _ROUNDING = 3e-6
 """The share of a float32 loss below which a change in it may be rounding alone."""
 
 
-def converge(parameters: Sequence[Tensor], evaluate: Callable[[], Terms], episode: Episode, iterations: int) -> None:
+def converge(
+    parameters: Sequence[Tensor], evaluate: Callable[[], Terms], episode: Episode, iterations: int
+) -> None:
     """Minimise the loss of `evaluate` until it stops falling, in at most `iterations` steps."""
     objective = _Objective([parameter for parameter in parameters if parameter.numel()], evaluate)
     if not (first := objective.terms()).loss.isfinite():
@@ -36,7 +38,9 @@ def converge(parameters: Sequence[Tensor], evaluate: Callable[[], Terms], episod
             objective.move_to(point)
             report([objective.terms().detach()] * steps, episode, bar)
     if gain > 100 * _TOLERANCE:
-        warnings.warn(f"Task {episode.number + 1} has not converged. Raise epochs, or rescale the data.", stacklevel=2)
+        warnings.warn(
+            f"Task {episode.number + 1} has not converged. Raise epochs, or rescale the data.", stacklevel=2
+        )
 
 
 class _Objective:
@@ -73,10 +77,14 @@ def _flat(tensors: Sequence[Tensor]) -> np.ndarray:
     return torch.cat([tensor.detach().flatten().double().cpu() for tensor in tensors]).numpy()
 
 
-def _round(objective: _Objective, start: np.ndarray, units: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray, float, int]:
+def _round(
+    objective: _Objective, start: np.ndarray, units: np.ndarray, steps: int
+) -> tuple[np.ndarray, np.ndarray, float, int]:
     """Some steps from `start`. Gives the new point, the units that it used, the fall in loss and the steps taken."""
     if (here := objective(start)) is None:
-        raise FloatingPointError("The gradient of the loss is not finite. Rescale the data, or look for a NaN in the model.")
+        raise FloatingPointError(
+            "The gradient of the loss is not finite. Rescale the data, or look for a NaN in the model."
+        )
     level, slope = here
     units = _equilibrated(objective, start, slope, units)
 
@@ -92,10 +100,14 @@ def _round(objective: _Objective, start: np.ndarray, units: np.ndarray, steps: i
     return start + units * found.x, units, -found.fun, max(1, found.nit)
 
 
-def _equilibrated(objective: _Objective, point: np.ndarray, slope: np.ndarray, units: np.ndarray) -> np.ndarray:
+def _equilibrated(
+    objective: _Objective, point: np.ndarray, slope: np.ndarray, units: np.ndarray
+) -> np.ndarray:
     """Units in which each coordinate has a curvature nearer 1, from how the gradient answers random nudges."""
     nudges = 0.1 * np.random.choice([-1.0, 1.0], (_PROBES, len(point)))
-    answers = [units * (there[1] - slope) / 0.1 for nudge in nudges if (there := objective(point + units * nudge))]
+    answers = [
+        units * (there[1] - slope) / 0.1 for nudge in nudges if (there := objective(point + units * nudge))
+    ]
     if not answers:
         return units / 10
     curvature = np.sqrt(np.mean(np.square(answers), 0))

@@ -15,6 +15,8 @@ State = dict[str, Any]
 
 def tensors_in(state: State) -> list[Tensor]:
     found: list[Tensor] = []
-    opened = replace_tensors(state, Posterior, lambda posterior: [dict(fit.module.state_dict()) for fit in posterior.fits])
+    opened = replace_tensors(
+        state, Posterior, lambda posterior: [dict(fit.module.state_dict()) for fit in posterior.fits]
+    )
     replace_tensors(opened, Tensor, found.append)
     return found

@@ -48,11 +48,15 @@ class UCB(VariationalMethod):
 
     def defaults(self, model: Any, episode: Episode) -> dict[str, Any]:
         defaults = super().defaults(model, episode) | {"kl": "bound", "kl_weight": 0.02, "init_scale": 0.03}
-        is_sgd = self.optimizer == "sgd" or (self.optimizer is None and isinstance(model.network.likelihood, Categorical))
+        is_sgd = self.optimizer == "sgd" or (
+            self.optimizer is None and isinstance(model.network.likelihood, Categorical)
+        )
         return defaults | ({"optimizer": "sgd", "lr": 0.5} if is_sgd else {"lr": 3e-3})
 
     def objective(self, bound: BayesianNet, carried: Model, guide: Guide) -> Model:
-        priors = {name: ScaleMixture(bound.prior(name).loc, self.pi, self.wide, self.narrow) for name in guide.sites}
+        priors = {
+            name: ScaleMixture(bound.prior(name).loc, self.pi, self.wide, self.narrow) for name in guide.sites
+        }
         return with_prior(bound, priors)
 
     def rates(self, guide: Guide, state: State) -> dict[Tensor, Tensor | float]:

@@ -37,12 +37,15 @@ class _Hold(NamedTuple):
 # Tasks that share all outputs must share the features too. A task that leaves outputs to later ones can be
 # held far more firmly, and new classes in the same softmax press hardest on it.
 _SHARED = _Hold(3.0, 1.5, smoothing=0.02, lr=6e-3, learned_scale=10.0)
+_SHARED_AND_SMALL = _Hold(6.0, 5.0, smoothing=0.25, lr=6e-3, learned_scale=10.0)
 _OWN_HEAD = _Hold(100.0, 3.0, smoothing=0.3, lr=3e-3)
 _OWN_CLASSES = _Hold(100.0, 60.0, smoothing=0.5, lr=3e-3)
 _REGRESSION = _Hold(20.0, 10.0, smoothing=0.4, lr=2e-3, kl_weight=0.03, learned_scale=3.0)
 
 
-def network_defaults(method: VariationalMethod, model: BayesianNet, episode: Episode, variances: str) -> dict[str, Any]:
+def network_defaults(
+    method: VariationalMethod, model: BayesianNet, episode: Episode, variances: str
+) -> dict[str, Any]:
     hold, is_kronecker = _hold(model, episode), isinstance(method.base, Kronecker)
     defaults = {
         "epochs": method.epochs_for(episode, 12 if is_kronecker else 10, 300),
@@ -63,7 +66,9 @@ def network_defaults(method: VariationalMethod, model: BayesianNet, episode: Epi
 def _hold(model: BayesianNet, episode: Episode) -> _Hold:
     weights = {name: tensor.to(episode.device) for name, tensor in model.network.tensors().items()}
     with torch.no_grad():
-        likelihood = without_events(likelihood_at(model, weights, episode.examples.batch(slice(2))[0], episode.head))
+        likelihood = without_events(
+            likelihood_at(model, weights, episode.examples.batch(slice(2))[0], episode.head)
+        )
     if not isinstance(likelihood, Categorical | Bernoulli):
         return _REGRESSION
     if model.network.heads != 1:
@@ -71,10 +76,21 @@ def _hold(model: BayesianNet, episode: Episode) -> _Hold:
     classes = likelihood.logits.shape[-1] if isinstance(likelihood, Categorical) else 2
     # In a small task, classes can be missing by chance.
     is_partial = len(episode.examples.y.unique()) <= 0.75 * classes and episode.size >= 5 * classes
-    return _OWN_CLASSES if is_partial else _SHARED
+    if is_partial:
+        return _OWN_CLASSES
+    # A network learns a small task by heart, and its Fisher then understates what it must keep.
+    smallness = min(1.0, max(0.0, math.log(20_000 / episode.size, 20)))
+    return _Hold(
+        *(
+            usual + smallness * (small - usual)
+            for usual, small in zip(_SHARED, _SHARED_AND_SMALL, strict=True)
+        )
+    )
 
 
-def own_model_defaults(method: VariationalMethod, model: Model, episode: Episode, call: Call) -> dict[str, Any]:
+def own_model_defaults(
+    method: VariationalMethod, model: Model, episode: Episode, call: Call
+) -> dict[str, Any]:
     """Untempered, and long enough to converge."""
     guide = Guide(model, None, *call)
     numbers = sum(site.shape.numel() for site in guide.sites.values())
@@ -88,9 +104,16 @@ def own_model_defaults(method: VariationalMethod, model: Model, episode: Episode
     affordable = _MOST_SCORED_VALUES // (episode.size + numbers) if trial.particles.vectorise else 0
     if optimizer == "lbfgs":
         if is_random:
-            raise ValueError("optimizer='lbfgs' needs all the data in every step: no batch_size or subsample.")
+            raise ValueError(
+                "optimizer='lbfgs' needs all the data in every step: no batch_size or subsample."
+            )
         # Noise can be whitened only with more than four particles for each latent number.
         particles = max(32, min(affordable, max(512, 4 * numbers + 32)))
         return shared | {"epochs": 2000, "particles": particles - particles % 2}
     epochs = method.epochs_for(episode, 1, 2000, episode.size)
-    return shared | {"epochs": epochs, "lr": 0.05, "schedule": "cosine", "particles": max(2, min(affordable, 16))}
+    return shared | {
+        "epochs": epochs,
+        "lr": 0.05,
+        "schedule": "cosine",
+        "particles": max(2, min(affordable, 16)),
+    }

@@ -61,7 +61,12 @@ class Gaussian(nn.Module):
         return f"noise={self.noise}"
 
 
-NAMED: dict[str, type[nn.Module]] = {"categorical": Categorical, "bernoulli": Bernoulli, "gaussian": Gaussian, "poisson": Poisson}
+NAMED: dict[str, type[nn.Module]] = {
+    "categorical": Categorical,
+    "bernoulli": Bernoulli,
+    "gaussian": Gaussian,
+    "poisson": Poisson,
+}
 
 
 def as_likelihood(likelihood: str | Likelihood) -> Likelihood:
