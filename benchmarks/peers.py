@@ -71,9 +71,7 @@ def stock_pyro(sizes, x, y, particles):
         shapes |= {f"w{i}": (inputs, outputs), f"b{i}": (1, outputs)}
 
     def model(inputs, labels):
-        weights = [
-            pyro.sample(n, dist.Normal(0.0, 1.0).expand(shape).to_event(2)) for n, shape in shapes.items()
-        ]
+        weights = [pyro.sample(n, dist.Normal(0.0, 1.0).expand(shape).to_event(2)) for n, shape in shapes.items()]
         weights = [w.squeeze(-3) if w.dim() > 2 else w for w in weights]
         for i in range(0, len(weights), 2):
             inputs = (inputs.relu() if i else inputs) @ weights[i] + weights[i + 1]
@@ -83,9 +81,7 @@ def stock_pyro(sizes, x, y, particles):
     pyro.clear_param_store()
     start = init_to_value(values={name: 0.05 * torch.randn(shape) for name, shape in shapes.items()})
     elbo = TraceMeanField_ELBO(particles, max_plate_nesting=1, vectorize_particles=True)
-    svi = SVI(
-        model, AutoNormal(model, init_loc_fn=start, init_scale=0.01), pyro.optim.Adam({"fused": True}), elbo
-    )
+    svi = SVI(model, AutoNormal(model, init_loc_fn=start, init_scale=0.01), pyro.optim.Adam({"fused": True}), elbo)
 
     def train(steps):
         with pyro.validation_enabled(False):
@@ -97,36 +93,22 @@ def stock_pyro(sizes, x, y, particles):
 
 def algorithm_1(sizes, x, y, particles, gate="site", components=3):
     """Phan et al.'s Algorithm 1 and Theorem 1, as they are written."""
-    shapes = [
-        shape for inputs, outputs in itertools.pairwise(sizes) for shape in ((outputs, inputs), (outputs,))
-    ]
+    shapes = [shape for inputs, outputs in itertools.pairwise(sizes) for shape in ((outputs, inputs), (outputs,))]
     locs = [nn.Parameter(0.05 * torch.randn(components, *shape)) for shape in shapes]
     log_scales = [nn.Parameter(torch.full((components, *shape), -3.0)) for shape in shapes]
     gate_shapes = {"weight": shapes, "site": [()] * len(shapes), "network": [()]}[gate]
     logits = [nn.Parameter(torch.zeros(components, *shape)) for shape in gate_shapes]
 
     def spread(values):
-        return [
-            v.view(*v.shape, *[1] * (loc.dim() - v.dim())) for v, loc in zip(itertools.cycle(values), locs)
-        ]
+        return [v.view(*v.shape, *[1] * (loc.dim() - v.dim())) for v, loc in zip(itertools.cycle(values), locs)]
 
     def loss(inputs, labels):
-        scales, log_weights, fit = (
-            [s.exp() for s in log_scales],
-            [part.log_softmax(0) for part in logits],
-            0.0,
-        )
+        scales, log_weights, fit = ([s.exp() for s in log_scales], [part.log_softmax(0) for part in logits], 0.0)
         for _ in range(particles):
             gates = spread(
-                [
-                    ((w - torch.rand_like(w).add(1e-20).log().neg().log()) / 0.5).softmax(0)
-                    for w in log_weights
-                ]
+                [((w - torch.rand_like(w).add(1e-20).log().neg().log()) / 0.5).softmax(0) for w in log_weights]
             )
-            weights = [
-                (g * (m + s * torch.randn_like(m))).sum(0)
-                for g, m, s in zip(gates, locs, scales, strict=True)
-            ]
+            weights = [(g * (m + s * torch.randn_like(m))).sum(0) for g, m, s in zip(gates, locs, scales, strict=True)]
             hidden = inputs
             for i in range(0, len(weights), 2):
                 hidden = functional.linear(hidden.relu() if i else hidden, weights[i], weights[i + 1])

@@ -81,10 +81,7 @@ def main():
     for shape in options.shapes:
         rows = comparisons([int(size) for size in shape.split(",")], options.seconds)
         table = pandas.DataFrame(rows, columns=[shape, "against", "their ms", "our ms"])
-        print(
-            table.assign(ratio=table["their ms"] / table["our ms"]).round(2).to_string(index=False),
-            end="\n\n",
-        )
+        print(table.assign(ratio=table["their ms"] / table["our ms"]).round(2).to_string(index=False), end="\n\n")
 
 
 if __name__ == "__main__":

@@ -51,13 +51,7 @@ def main():
     body = nn.Sequential(resnet.layer3, resnet.layer4, resnet.global_pool)
     model = cl.BayesianNet(cl.MultiHead(body, 512, stream.outputs, stream.heads), pretrained="body.*")
 
-    training = {
-        "epochs": options.epochs,
-        "batch_size": 64,
-        "lr": 3e-4,
-        "optimizer": "adam",
-        "schedule": "cosine",
-    }
+    training = {"epochs": options.epochs, "batch_size": 64, "lr": 3e-4, "optimizer": "adam", "schedule": "cosine"}
     imm = {"distil": 1.0, "l2": 0.0, "drop": 0.0, **training}
     methods = {
         "fine-tuning": cl.Finetune(**training),

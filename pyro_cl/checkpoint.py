@@ -31,9 +31,7 @@ def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
     try:
         torch.load(io.BytesIO(buffer.getbuffer()), weights_only=True, map_location="meta")
     except Exception as error:
-        raise ValueError(
-            "The state holds something other than tensors, posteriors and plain data."
-        ) from error
+        raise ValueError("The state holds something other than tensors, posteriors and plain data.") from error
     write_atomically(Path(path), buffer.getbuffer())
 
 
@@ -47,14 +45,10 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
                 os.fsync(file.fileno())
             Path(scratch, "file").replace(path)
     except OSError as error:
-        raise OSError(
-            error.errno, f"Could not write {path}: {error.strerror}. Any earlier file is intact."
-        ) from error
+        raise OSError(error.errno, f"Could not write {path}: {error.strerror}. Any earlier file is intact.") from error
 
 
-def read(
-    path: str | os.PathLike[str], device: torch.device | str = "cpu", method: Any = None
-) -> dict[str, Any]:
+def read(path: str | os.PathLike[str], device: torch.device | str = "cpu", method: Any = None) -> dict[str, Any]:
     """A checkpoint's content. The family of `method`, if given, stands in for a stored family that equals it."""
     with Path(path).open("rb") as file:
         try:
@@ -68,9 +62,7 @@ def read(
     if not isinstance(content, dict) or content.get("library") != _MARK:
         raise ValueError(f"{path} is not a pyro-cl checkpoint.")
     if content["format"] > FORMAT:
-        raise ValueError(
-            f"{path} has format {content['format']}, and this pyro-cl reads up to {FORMAT}. Upgrade it."
-        )
+        raise ValueError(f"{path} has format {content['format']}, and this pyro-cl reads up to {FORMAT}. Upgrade it.")
     return _restore(content, getattr(getattr(method, "method", method), "family", None))
 
 
@@ -109,10 +101,7 @@ def _store_support(support: Any) -> list[Any]:
         return ["independent", _store_support(support.base_constraint), support.reinterpreted_batch_ndims]
     for name in _BOUNDED:
         if isinstance(support, getattr(constraints, name)):
-            return [
-                name,
-                *(getattr(support, end) for end in ("lower_bound", "upper_bound") if hasattr(support, end)),
-            ]
+            return [name, *(getattr(support, end) for end in ("lower_bound", "upper_bound") if hasattr(support, end))]
     for name, known in vars(constraints).items():
         if type(known) is type(support) and not vars(support):
             return [name]

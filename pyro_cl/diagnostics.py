@@ -42,9 +42,7 @@ def sequential_gap(
         options: for `Learner`.
     """
     if together is None and options.get("local"):
-        raise ValueError(
-            "Each task has its own local sites, so pass the arguments for all the data as together=."
-        )
+        raise ValueError("Each task has its own local sites, so pass the arguments for all the data as together=.")
     sequential = _fit(model, method, tasks, options)
     joint = _fit(model, method, [_joined(tasks) if together is None else together], options)
     rows = {}
@@ -71,20 +69,14 @@ def order_sensitivity(
     posteriors = [_fit(model, method, [tasks[i] for i in order], options) for order in chosen]
     rows = {}
     for name in _carried(posteriors[0]):
-        means, stddevs = (
-            torch.stack([getattr(p[name], moment) for p in posteriors]) for moment in ("mean", "stddev")
-        )
+        means, stddevs = (torch.stack([getattr(p[name], moment) for p in posteriors]) for moment in ("mean", "stddev"))
         spread = (means.amax(0) - means.amin(0)) / stddevs.mean(0)
         rows[name] = spread.max().item(), (stddevs.amax(0) / stddevs.amin(0)).max().item()
     return _table(rows, ["mean_range", "sd_ratio"])
 
 
 def bound_gap(
-    model: Model,
-    guide: Guide,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
-    draws: int = 1000,
+    model: Model, guide: Guide, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None, draws: int = 1000
 ) -> pandas.DataFrame:
     """For each group of sites, the KL term that training uses, an estimate of the true KL, and their gap."""
     check_count("draws", draws, least=20)
@@ -94,9 +86,7 @@ def bound_gap(
         for kl in ("bound", "sampled"):
             elbo = BoundELBO(draws // rounds, kl=kl)
             terms = [elbo.evaluate(model, guide, *call).divergences for _ in range(rounds)]
-            tables.append(
-                pandas.DataFrame([{name: term.item() for name, term in row.items()} for row in terms])
-            )
+            tables.append(pandas.DataFrame([{name: term.item() for name, term in row.items()} for row in terms]))
     bound, sampled = tables
     columns = {"bound": bound.mean(), "true_kl": sampled.mean(), "gap": bound.mean() - sampled.mean()}
     return pandas.DataFrame(columns | {"standard_error": (bound - sampled).sem()}).rename_axis("site")
@@ -125,9 +115,7 @@ def collapse(posterior: Posterior) -> pandas.DataFrame:
 
 
 def _symmetrised(a: Joint, b: Joint) -> float:
-    return (
-        float(closed_divergence(a, b, search=False).sum() + closed_divergence(b, a, search=False).sum()) / 2
-    )
+    return float(closed_divergence(a, b, search=False).sum() + closed_divergence(b, a, search=False).sum()) / 2
 
 
 def _fit(model: Any, method: Method, tasks: Sequence[Any], options: Mapping[str, Any]) -> Posterior:
@@ -142,24 +130,18 @@ def _carried(posterior: Posterior) -> list[str]:
 
 
 def _joined(tasks: Sequence[Any]) -> tuple[Any, ...]:
-    calls = [
-        (t.train.x, t.train.y, *([t.head] if t.head else [])) if isinstance(t, Task) else t for t in tasks
-    ]
+    calls = [(t.train.x, t.train.y, *([t.head] if t.head else [])) if isinstance(t, Task) else t for t in tasks]
     calls = [call if isinstance(call, tuple) else (call,) for call in calls]
     if len({len(call) for call in calls}) == 1:
         columns = list(zip(*calls, strict=True))
         is_rows = [isinstance(column[0], Tensor) and column[0].dim() > 0 for column in columns]
         if all(
-            rows or all(value == column[0] for value in column)
-            for rows, column in zip(is_rows, columns, strict=True)
+            rows or all(value == column[0] for value in column) for rows, column in zip(is_rows, columns, strict=True)
         ):
             return tuple(
-                torch.cat(column) if rows else column[0]
-                for rows, column in zip(is_rows, columns, strict=True)
+                torch.cat(column) if rows else column[0] for rows, column in zip(is_rows, columns, strict=True)
             )
-    raise ValueError(
-        "The tasks differ in more than their rows, so pass the arguments for all the data as together=."
-    )
+    raise ValueError("The tasks differ in more than their rows, so pass the arguments for all the data as together=.")
 
 
 def _table(rows: Mapping[str, Any], columns: list[str]) -> pandas.DataFrame:

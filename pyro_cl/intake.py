@@ -40,9 +40,7 @@ class Intake:
         if task:
             x, classes = task.train, _merged(classes, task.classes)
             if self.encoding and task.schema.columns != schema.columns:
-                raise ValueError(
-                    f"Task {task.name} has other columns than the tasks that the learner has learned."
-                )
+                raise ValueError(f"Task {task.name} has other columns than the tasks that the learner has learned.")
             schema = task.schema
         elif _is_frame(x):
             x, schema = self._frame(x, y)
@@ -55,9 +53,7 @@ class Intake:
         # A fixed noise is in the user's units, so only a learned one lets the targets be scaled.
         is_scaled = schema.scaling and isinstance(likelihood, Gaussian) and likelihood.noise is None
         encoding = self.encoding or (
-            Encoding.fit(schema, examples.x, examples.y if is_scaled else None)
-            if schema.scaling
-            else Encoding(schema)
+            Encoding.fit(schema, examples.x, examples.y if is_scaled else None) if schema.scaling else Encoding(schema)
         )
         record = {"name": task.name if task else None, "head": head, "classes": classes}
         record |= {"target_shape": list(examples.y.shape[1:])} | (

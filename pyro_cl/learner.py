@@ -110,15 +110,9 @@ class Learner:
 
     def recall(self, tasks: Iterable[Any]) -> None:
         """Hand a loaded `Joint` learner the tasks that it has learned: each a `Task`, or `(x, y, head)`."""
-        episodes = [
-            self._network_episode(*(task if isinstance(task, tuple) else (task,)))[0] for task in tasks
-        ]
-        if [(e.size, e.head) for e in episodes] != [
-            (record["size"], record["head"]) for record in self.history
-        ]:
-            raise ValueError(
-                "These are not the tasks that the learner has learned: their sizes or heads differ."
-            )
+        episodes = [self._network_episode(*(task if isinstance(task, tuple) else (task,)))[0] for task in tasks]
+        if [(e.size, e.head) for e in episodes] != [(record["size"], record["head"]) for record in self.history]:
+            raise ValueError("These are not the tasks that the learner has learned: their sizes or heads differ.")
         self._earlier = [(episode.examples, episode.head) for episode in episodes]
 
     def _replayed(self) -> tuple[tuple[Examples, int], ...]:
@@ -141,8 +135,8 @@ class Learner:
         other.method.check(self.model, len(self.history) if "alpha" in changes and self.history else None)
         return other
 
-    def predict(self, *args: Any, draws: int = DRAWS, **kwargs: Any) -> Prediction:
-        """The predictive distribution, from `draws` draws of the posterior.
+    def predict(self, *args: Any, draws: int = DRAWS, **kwargs: Any) -> Any:
+        """A `ClassPrediction` or a `ValuePrediction`, from `draws` draws of the posterior.
 
         For a `BayesianNet`, pass `x, head=`. For your own model, pass its own arguments without the
         observations, and `site=` if it has several observed sites.
@@ -178,9 +172,7 @@ class Learner:
             raise ValueError(f"Head {head} has learned no task yet. The trained heads are {heads}.")
         return self.predictor(head, draws)(x)
 
-    def _network_episode(
-        self, x: Any, y: Any = None, head: int | None = None
-    ) -> tuple[Episode, dict[str, Any]]:
+    def _network_episode(self, x: Any, y: Any = None, head: int | None = None) -> tuple[Episode, dict[str, Any]]:
         if self.method.replays and isinstance(x, Tensor) and isinstance(y, Tensor):
             x, y = x.clone(), y.clone()  # The user may refill these for the next task.
         examples, record = Intake(self.model, self.history, self.device).task(x, y, head)
@@ -188,18 +180,14 @@ class Learner:
 
     def _own_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         if len(args) == 1 and isinstance(args[0], Task):
-            args = tuple(
-                t.float() if t.dtype == torch.float64 else t for t in (args[0].train.x, args[0].train.y)
-            )
+            args = tuple(t.float() if t.dtype == torch.float64 else t for t in (args[0].train.x, args[0].train.y))
         return replace_tensors((args, dict(kwargs)), Tensor, lambda tensor: tensor.to(self.device))
 
     def _own_episode(self, call: Call) -> Episode:
         rows = torch.arange(count_rows(call))
         if not len(rows):
             raise ValueError("The task is empty: it needs at least one example.")
-        return Episode(
-            len(self.history), Examples(rows, rows), call=call, local=self.local, progress=self.progress
-        )
+        return Episode(len(self.history), Examples(rows, rows), call=call, local=self.local, progress=self.progress)
 
     def _require_a_task(self) -> None:
         if not self.history:
@@ -207,16 +195,9 @@ class Learner:
 
     def save(self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None) -> None:
         """Write a checkpoint in one step. `extra` is plain data to keep in the same file."""
-        content = {
-            "method": self.method.describe(),
-            "seed": self.seed,
-            "local": self.local,
-            "extra": dict(extra or {}),
-        }
+        content = {"method": self.method.describe(), "seed": self.seed, "local": self.local, "extra": dict(extra or {})}
         content["recipe"] = recipe(self.model)
-        checkpoint.write(
-            path, content | {"model": signature(self.model), "state": self.state, "history": self.history}
-        )
+        checkpoint.write(path, content | {"model": signature(self.model), "state": self.state, "history": self.history})
 
     @classmethod
     def load(

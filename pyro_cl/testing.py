@@ -80,8 +80,7 @@ def _train(model: Callable[..., Any], guide: Guide, args: tuple[Tensor, ...]) ->
         for name, parameter in guide.named_parameters():
             _require(parameter.grad is not None, f"The parameter {name} gets no gradient.")
             _require(
-                parameter.grad is not None and parameter.grad.isfinite().all(),
-                f"{name}'s gradient is not finite.",
+                parameter.grad is not None and parameter.grad.isfinite().all(), f"{name}'s gradient is not finite."
             )
         optimizer.step()
     guide.consolidate(*args)
@@ -112,14 +111,9 @@ def _check_guide(model: Callable[..., Any], family: Any, args: tuple[Tensor, ...
 
     with torch.no_grad():
         elbos = BoundELBO(100), BoundELBO(100, kl="sampled")
-        bound, sampled = (
-            torch.stack([e.evaluate(model, guide, args, {}).kl for _ in range(10)]) for e in elbos
-        )
+        bound, sampled = (torch.stack([e.evaluate(model, guide, args, {}).kl for _ in range(10)]) for e in elbos)
     error = 5 * (bound - sampled).std() / 10**0.5 + 1e-3 * sampled.mean().abs()
-    _require(
-        bound.mean() > sampled.mean() - error,
-        "The closed-form KL is below a sampled estimate of the true one.",
-    )
+    _require(bound.mean() > sampled.mean() - error, "The closed-form KL is below a sampled estimate of the true one.")
 
 
 def _check_conjugate(family: Any) -> None:
@@ -144,9 +138,7 @@ def _check_layout(method: Method, heads: int) -> None:
     learner = Learner(model, method, seed=1).update(*tasks[0])
     first_state, kept = learner.state, [tensor.clone() for tensor in tensors_in(learner.state)]
     x, y, head = tasks[0]
-    _require(
-        (learner.predict(x, head).mode == y).float().mean() > 0.9, "It does not learn an easy first task."
-    )
+    _require((learner.predict(x, head).mode == y).float().mean() > 0.9, "It does not learn an easy first task.")
     with tempfile.TemporaryDirectory() as folder:
         learner.save(Path(folder, "learner.pt"))
         resumed = Learner.load(Path(folder, "learner.pt"), model, method)
@@ -156,8 +148,7 @@ def _check_layout(method: Method, heads: int) -> None:
     _require(_same(tensors_in(first_state), kept), "update changed the state that it was given.")
     resumed.update(*tasks[1])
     _require(
-        _same(tensors_in(resumed.state), tensors_in(learner.state)),
-        "A resumed learner differs from an unbroken one.",
+        _same(tensors_in(resumed.state), tensors_in(learner.state)), "A resumed learner differs from an unbroken one."
     )
     again = Learner(model, method, seed=1).update(*tasks[0])
     _require(_same(tensors_in(again.state), kept), "One seed gives two results.")
@@ -167,18 +158,14 @@ def _check_layout(method: Method, heads: int) -> None:
     for x, _, head in tasks:
         probs = learner.predict(x, head).probs
         _require(
-            probs.shape == (len(x), 2) and torch.allclose(probs.sum(1), torch.ones(())),
-            "probs are no distribution.",
+            probs.shape == (len(x), 2) and torch.allclose(probs.sum(1), torch.ones(())), "probs are no distribution."
         )
     _require(_same(tensors_in(learner.state), learned), "predictor changed the state.")
     _require(_same(list(model.network.tensors().values()), own), "It changed the user's network.")
     _require(torch.equal(torch.get_rng_state(), random_state), "It moved the global random state.")
     _require(not pyro.get_param_store().keys(), "It left parameters in Pyro's store.")
     unused = [_head_weights(state, heads) for state in (first_state, learner.state)]
-    _require(
-        heads == 1 or all(torch.equal(unused[0][0], w) for w in unused[1]),
-        "A head that no task used has moved.",
-    )
+    _require(heads == 1 or all(torch.equal(unused[0][0], w) for w in unused[1]), "A head that no task used has moved.")
 
 
 def _head_weights(state: Any, head: int) -> list[Tensor]:
@@ -186,6 +173,4 @@ def _head_weights(state: Any, head: int) -> list[Tensor]:
     if isinstance(state, dict):
         own = [state[name]] if (name := f"heads.{head}.weight") in state else []
         return own + _head_weights(list(state.values()), head)
-    return (
-        [weight for item in state for weight in _head_weights(item, head)] if isinstance(state, list) else []
-    )
+    return [weight for item in state for weight in _head_weights(item, head)] if isinstance(state, list) else []

@@ -25,9 +25,7 @@ def saved(tmp_path):
 def test_format_1_opens_predicts_as_it_did_and_trains_on(name):
     learner = cl.Learner.load(FIXTURES / f"format-1-{name}.pt", small_net(2))
     stream, expected = small_stream(), checkpoint.read(FIXTURES / f"format-1-{name}.pt")["extra"]
-    assert torch.allclose(
-        learner.predict(expected["x"], head=0, draws=1000).probs, expected["probs"], atol=0.05
-    )
+    assert torch.allclose(learner.predict(expected["x"], head=0, draws=1000).probs, expected["probs"], atol=0.05)
     learner.recall(stream.tasks[:1])
     assert len(learner.update(stream[1]).history) == 2
 
@@ -102,9 +100,7 @@ def run_into(name, folder):
 def test_a_run_that_is_killed_and_repeated_is_bit_identical(name, tmp_path):
     unbroken, moments = run_into(name, tmp_path / "unbroken"), random.Random(name)
     for _ in range(3):
-        process = multiprocessing.get_context("fork").Process(
-            target=run_into, args=(name, tmp_path / "killed")
-        )
+        process = multiprocessing.get_context("fork").Process(target=run_into, args=(name, tmp_path / "killed"))
         process.start()
         time.sleep(moments.uniform(0.1, 0.45) * unbroken.seconds)
         process.kill()
@@ -112,6 +108,4 @@ def test_a_run_that_is_killed_and_repeated_is_bit_identical(name, tmp_path):
     resumed = run_into(name, tmp_path / "killed")
     assert (resumed.accuracy_matrix == unbroken.accuracy_matrix).all()
     assert (resumed.nll, resumed.logs) == (unbroken.nll, unbroken.logs)
-    assert same_state(
-        *(checkpoint.read(tmp_path / run / "checkpoint.pt")["state"] for run in ("unbroken", "killed"))
-    )
+    assert same_state(*(checkpoint.read(tmp_path / run / "checkpoint.pt")["state"] for run in ("unbroken", "killed")))

@@ -27,9 +27,7 @@ def table():
     rng = np.random.default_rng(0)
     kind, year = rng.integers(3, size=240), rng.choice([2020, 2021], 240)
     frame = pandas.DataFrame({"Length": 100 + 20 * kind + rng.normal(size=240), "Year": year})
-    return frame.assign(
-        Weight=3 * frame["Length"] + rng.normal(size=240), Kind=np.array(["=ant", "bee", "cod"])[kind]
-    )
+    return frame.assign(Weight=3 * frame["Length"] + rng.normal(size=240), Kind=np.array(["=ant", "bee", "cod"])[kind])
 
 
 def predicted(capsys, *arguments):
@@ -50,21 +48,12 @@ def test_run_writes_a_result_and_a_plot_and_resumes(tmp_path, capsys):
 
 
 def test_options_reach_the_settings_that_they_name():
-    options = (
-        "--stream permuted --tasks 2 --hidden 20 20 --components 2 --scale neural --rank 2 --gate weight "
-    )
-    options += (
-        "--temperature 1,.1 --batch-size none --epochs 2 --coreset 5 --seed 3 --set init_scale=1e-2 --out out"
-    )
+    options = "--stream permuted --tasks 2 --hidden 20 20 --components 2 --scale neural --rank 2 --gate weight "
+    options += "--temperature 1,.1 --batch-size none --epochs 2 --coreset 5 --seed 3 --set init_scale=1e-2 --out out"
     assert main(["run", *options.split()]) == 0
     config = result()["config"]
     method, family = config["method"]["method"], config["method"]["method"]["family"]
-    assert (config["seed"], config["method"]["size"], method["batch_size"], method["init_scale"]) == (
-        3,
-        5,
-        None,
-        0.01,
-    )
+    assert (config["seed"], config["method"]["size"], method["batch_size"], method["init_scale"]) == (3, 5, None, 0.01)
     assert (family["scale"], family["gate"], family["temperature"]) == (
         {"kind": "NeuralScale", "rank": 2},
         "weight",
@@ -82,12 +71,7 @@ def test_options_reach_the_settings_that_they_name():
     ],
 )
 def test_families_need_no_registration(options, kind):
-    assert (
-        main(
-            ["run", "--order", "0", "1", "2", "3", "--hidden", "8", "--epochs", "2", "--out", "out", *options]
-        )
-        == 0
-    )
+    assert main(["run", "--order", "0", "1", "2", "3", "--hidden", "8", "--epochs", "2", "--out", "out", *options]) == 0
     assert kind in json.dumps(result()["config"]["method"])
 
 
@@ -118,9 +102,7 @@ def test_predict_matches_columns_by_name_and_picks_each_rows_head(capsys):
     assert found["prediction"].tolist() == table()["Kind"].replace("=ant", "'=ant").tolist()
     assert found[["p(=ant)", "p(bee)", "p(cod)"]].sum(axis=1).tolist() == approx([1] * 240, abs=1e-4)
     table()[["Year", "Length"]].to_csv("short.csv")
-    assert (
-        main(["predict", "out", "short.csv"]) == main(["predict", "out", "new.csv", "--out", "data.csv"]) == 1
-    )
+    assert main(["predict", "out", "short.csv"]) == main(["predict", "out", "new.csv", "--out", "data.csv"]) == 1
     assert "no column 'Weight'" in capsys.readouterr().err
 
 
@@ -162,24 +144,10 @@ def test_predict_names_the_images_of_a_folder(tmp_path, capsys):
 
 
 def test_compare_takes_flags_or_a_sweep_file(tmp_path):
-    flags = [
-        "--method",
-        "ewc",
-        "vcl",
-        "--guide",
-        "mean-field",
-        "mixture",
-        "--components",
-        "2",
-        "--order",
-        "0",
-        "1",
-    ]
+    flags = ["--method", "ewc", "vcl", "--guide", "mean-field", "mixture", "--components", "2", "--order", "0", "1"]
     assert main(["compare", *flags, "--seeds", "1", "--hidden", "4", "--epochs", "1", "--out", "flags"]) == 0
     assert pandas.read_csv("flags/table.csv")["method"].tolist() == ["ewc", "vcl mean-field", "vcl mixture"]
-    sweep = (
-        'seeds = 2\nmodel.hidden = [8]\n[methods.tuned]\nmethod = "ewc"\nepochs = 9\ngrid.lr = [1e-9, 0.02]\n'
-    )
+    sweep = 'seeds = 2\nmodel.hidden = [8]\n[methods.tuned]\nmethod = "ewc"\nepochs = 9\ngrid.lr = [1e-9, 0.02]\n'
     (tmp_path / "sweep.toml").write_text(sweep, encoding="utf-8-sig")
     assert main(["compare", "sweep.toml", "--out", "file"]) == 0
     assert pandas.read_csv("file/table.csv")["acc"].item() > 0.8
@@ -211,10 +179,7 @@ def test_a_mistake_gets_a_short_message(options, message, capsys):
 
 def test_help_does_not_import_torch():
     output = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "pyro_cl", "--help"],
-        capture_output=True,
-        text=True,
-        check=True,
+        [sys.executable, "-X", "importtime", "-m", "pyro_cl", "--help"], capture_output=True, text=True, check=True
     )
     assert "compare" in output.stdout
     assert "torch" not in output.stderr

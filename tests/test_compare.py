@@ -45,13 +45,8 @@ def test_settings_are_chosen_on_validation_data_alone():
     stream = small_stream(validation=0.3)
     for task in stream:
         task.test.y.copy_(1 - task.test.y)  # On these, the settings that learn nothing would win.
-    found = cl.compare(
-        small_net(2), {"tuned": cl.grid(cl.Finetune(epochs=30), lr=[1e-9, 0.03])}, stream, seeds=2
-    )
-    assert found.selection()[["settings", "chosen"]].to_numpy().tolist() == [
-        ["lr=1e-09", False],
-        ["lr=0.03", True],
-    ]
+    found = cl.compare(small_net(2), {"tuned": cl.grid(cl.Finetune(epochs=30), lr=[1e-9, 0.03])}, stream, seeds=2)
+    assert found.selection()[["settings", "chosen"]].to_numpy().tolist() == [["lr=1e-09", False], ["lr=0.03", True]]
     assert found.table().loc["tuned", "acc"] < 0.2
 
 
@@ -120,9 +115,7 @@ def test_a_dask_cluster_gives_the_serial_results_when_a_worker_is_killed(report,
             client.wait_for_workers(2, timeout=120)
             threading.Thread(target=kill_a_busy_worker, daemon=True).start()
             methods = METHODS | {"plain": fragile(signal_and_wait)}
-            found = cl.compare(
-                small_net(2), methods, small_stream(), seeds=3, client=client, out=tmp_path / "out"
-            )
+            found = cl.compare(small_net(2), methods, small_stream(), seeds=3, client=client, out=tmp_path / "out")
         assert found.failures.to_numpy().tolist() == []
         assert sum(process.poll() is not None for process in processes) == 1
     finally:
@@ -154,14 +147,10 @@ def test_each_picture_draws_the_right_numbers_on_the_axes_that_it_is_given(repor
 
     result = report.results["mixture"][0]
     assert drawn(cl.plots.accuracy, result).lines[-1].get_ydata()[-1] == approx(result.acc)
-    assert drawn(cl.plots.accuracy, report).lines[0].get_ydata()[-1] == approx(
-        report.table().loc["plain", "acc"]
-    )
+    assert drawn(cl.plots.accuracy, report).lines[0].get_ydata()[-1] == approx(report.table().loc["plain", "acc"])
     assert (drawn(cl.plots.matrix, result).images[0].get_array() == result.accuracy_matrix).all()
     assert drawn(cl.plots.elbo, result).lines[2].get_ydata()[0] == result.logs[0][0]["kl"]
-    assert (
-        len(drawn(cl.plots.reliability, result).collections[0].get_offsets()) == (result.bins[:, 0] > 0).sum()
-    )
+    assert len(drawn(cl.plots.reliability, result).collections[0].get_offsets()) == (result.bins[:, 0] > 0).sum()
 
     posterior = cl.Guide(normal_mean, cl.Mixture(2), args=(torch.ones(3),)).posterior()
     total, *components = drawn(cl.plots.site, posterior, "mean").lines
@@ -170,9 +159,7 @@ def test_each_picture_draws_the_right_numbers_on_the_axes_that_it_is_given(repor
     assert len(components) == 2
 
     x = blobs()[0][:, :1]
-    prediction = (
-        cl.Learner(cl.BayesianNet(cl.MLP([1, 1]), "gaussian"), METHODS["plain"]).update(x, x).predict(x)
-    )
+    prediction = cl.Learner(cl.BayesianNet(cl.MLP([1, 1]), "gaussian"), METHODS["plain"]).update(x, x).predict(x)
     band = drawn(cl.plots.bands, x, prediction).collections[0].get_paths()[0].vertices[:, 1]
     assert band.max() == approx(prediction.interval(0.9)[1].max())
     assert all("<table" in shown._repr_html_() for shown in (result, report, posterior))

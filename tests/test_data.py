@@ -38,19 +38,13 @@ def test_the_large_data_sets(name, folder, sizes):
         assert len(x) == len({row.numpy().tobytes() for row in x}) == 18_232
     stream = cl.streams.split(data, tasks=2, classes_per_task=2)
     assert (
-        cl.run(
-            cl.BayesianNet(cl.MLP([784, 32, 2], heads=2)), cl.VCL(cl.Mixture(2), epochs=3), stream, draws=10
-        ).acc
+        cl.run(cl.BayesianNet(cl.MLP([784, 32, 2], heads=2)), cl.VCL(cl.Mixture(2), epochs=3), stream, draws=10).acc
         > 0.9
     )
 
 
 def idx(array):
-    return (
-        bytes([0, 0, 8, array.ndim])
-        + np.array(array.shape, ">i4").tobytes()
-        + array.astype(np.uint8).tobytes()
-    )
+    return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">i4").tobytes() + array.astype(np.uint8).tobytes()
 
 
 @pytest.fixture
@@ -59,9 +53,7 @@ def fake_mnist(tmp_path, monkeypatch):
     folder = tmp_path / "MNIST" / "raw"
     folder.mkdir(parents=True)
     for part in ("train", "t10k"):
-        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(
-            gzip.compress(idx(np.arange(160).reshape(4, 8, 5)))
-        )
+        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(np.arange(160).reshape(4, 8, 5))))
         (folder / f"{part}-labels-idx1-ubyte").write_bytes(idx(np.arange(4) % 2))
     return folder
 

@@ -57,9 +57,7 @@ def test_the_kl_is_theorem_1_for_each_gate(gate):
 
 def test_one_component_equals_mean_field():
     model, (x, y) = small_net(), blobs()
-    guides = [
-        cl.Guide(model, family, args=(x, y), init_scale=0.3) for family in (cl.MeanField(), cl.Mixture(1))
-    ]
+    guides = [cl.Guide(model, family, args=(x, y), init_scale=0.3) for family in (cl.MeanField(), cl.Mixture(1))]
     plain, single = (terms(model, guide, x, y, particles=4000) for guide in guides)
     assert single.kl == approx(plain.kl, rel=1e-6)
     assert single.log_likelihood == approx(plain.log_likelihood, rel=0.01)
@@ -106,9 +104,7 @@ def test_the_fast_and_plain_paths_agree_in_mean_loss_and_gradient(family, net):
 def test_a_wide_layer_in_half_precision_agrees_with_the_plain_path():
     model, args = cl.BayesianNet(cl.MLP([128, 128, 2])), blobs(256, 128)
     guide = cl.Guide(model, cl.MeanField(), args=args, init_scale=1e-4)
-    fast, plain = (
-        losses_and_gradients(model, guide, cl.BoundELBO(2, 0.0, fast=f), args, 2)[0] for f in (True, False)
-    )
+    fast, plain = (losses_and_gradients(model, guide, cl.BoundELBO(2, 0.0, fast=f), args, 2)[0] for f in (True, False))
     assert fast[0] == approx(plain[0], rel=2e-3)
     assert (fast - plain)[1:].norm() < 0.05 * plain[1:].norm()
 
@@ -254,9 +250,7 @@ def test_a_handwritten_guide_is_sampled_only_when_asked():
     def gaussian(y):
         pyro.sample("mean", dist.Normal(1.0, 0.5))
 
-    assert terms(normal_mean, gaussian, Y).kl == approx(
-        kl_divergence(dist.Normal(1.0, 0.5), dist.Normal(0, 2.0))
-    )
+    assert terms(normal_mean, gaussian, Y).kl == approx(kl_divergence(dist.Normal(1.0, 0.5), dist.Normal(0, 2.0)))
     auto = AutoNormal(normal_mean)
     with pytest.raises(ValueError, match="kl='sampled'"):
         terms(normal_mean, auto, Y)

@@ -64,9 +64,7 @@ def test_each_gallery_model_runs(path, capsys):
     assert "nan" not in (capsys.readouterr().out.lower() or "nan")
 
 
-@pytest.mark.parametrize(
-    "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.stem
-)
+@pytest.mark.parametrize("path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.stem)
 def test_the_python_in_each_page_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = path.read_text(encoding="utf-8")
@@ -78,6 +76,4 @@ def test_the_python_in_each_page_runs(path, tmp_path, monkeypatch):
 def test_each_notebook_runs(path, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=300)
-    assert any(
-        "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
-    )
+    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))

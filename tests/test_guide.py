@@ -80,9 +80,7 @@ def test_marginal_moments_and_quantiles_match_draws(family):
     for name, marginal in posterior.items():
         assert torch.allclose(marginal.mean, draws[name].mean(0), atol=0.02, rtol=0.01)
         assert torch.allclose(marginal.stddev, draws[name].std(0), atol=0.01, rtol=0.03)
-        assert torch.allclose(
-            quantiles[name], draws[name].quantile(torch.tensor([0.1, 0.9]), 0), atol=0.03, rtol=0.02
-        )
+        assert torch.allclose(quantiles[name], draws[name].quantile(torch.tensor([0.1, 0.9]), 0), atol=0.03, rtol=0.02)
     summary = posterior.summary()
     assert summary.loc["interval[1]", "mean"] == approx(posterior["interval"].mean[1])
     assert len(summary) == 1 + 3 + 9 + 2
@@ -162,9 +160,11 @@ def test_the_guide_has_the_models_sites_and_no_others():
     guide = cl.Guide(regression, cl.Mixture(2, gate="network"), args=(X, Y))
     relations = get_model_relations(guide, (X, Y))
     assert set(relations["sample_sample"]) == {"w", "b"}
-    assert set(
-        get_model_relations(cl.with_prior(regression, guide.posterior()), (X, Y))["sample_sample"]
-    ) == {"w", "b", "y"}
+    assert set(get_model_relations(cl.with_prior(regression, guide.posterior()), (X, Y))["sample_sample"]) == {
+        "w",
+        "b",
+        "y",
+    }
 
 
 def test_nuts_sees_a_carried_prior():
@@ -181,11 +181,7 @@ def test_priors_can_be_given_as_plain_distributions():
 
 @pytest.mark.parametrize(
     ("scale", "count"),
-    [
-        (cl.FullScale(), 30 * 20),
-        (cl.LowRankScale(3), 3 * 50),
-        (cl.NeuralScale(3), 3 * (50 + 3 * 3 + 1) + 2 * 3 + 1),
-    ],
+    [(cl.FullScale(), 30 * 20), (cl.LowRankScale(3), 3 * 50), (cl.NeuralScale(3), 3 * (50 + 3 * 3 + 1) + 2 * 3 + 1)],
 )
 def test_a_scale_has_its_parameter_count_and_starts_where_it_is_told(scale, count):
     module = scale.build(torch.full((30, 5, 2, 2), 0.05))
@@ -193,9 +189,7 @@ def test_a_scale_has_its_parameter_count_and_starts_where_it_is_told(scale, coun
     assert module().shape == (30, 5, 2, 2)
     assert module().log().mean().exp().item() == approx(0.05, rel=0.1)
     for shape in [(30,), (2, 3)]:  # a bias, and a matrix that factors would not shrink
-        assert (
-            sum(p.numel() for p in scale.build(torch.ones(shape)).parameters()) == torch.Size(shape).numel()
-        )
+        assert sum(p.numel() for p in scale.build(torch.ones(shape)).parameters()) == torch.Size(shape).numel()
 
 
 def test_the_neural_scale_is_an_mlp_on_joined_rows():
@@ -209,9 +203,7 @@ def test_the_neural_scale_is_an_mlp_on_joined_rows():
 def test_components_start_apart_with_the_first_logit_fixed(init):
     model, (x, y) = small_net(), blobs()
     guide = cl.Guide(model, cl.Mixture(3, init=init), args=(x, y))
-    assert torch.pdist(guide.posterior()["body.0.weight"].locs.flatten(1)).min() > (
-        0.5 if init == "fits" else 0.01
-    )
+    assert torch.pdist(guide.posterior()["body.0.weight"].locs.flatten(1)).min() > (0.5 if init == "fits" else 0.01)
     step(model, guide, x, y)
     logits = guide.posterior()["body.0.weight"].logits
     assert logits[0] == 0
@@ -222,9 +214,7 @@ def test_the_temperature_is_annealed_geometrically():
     guide = cl.Guide(normal_mean, cl.Mixture(2, temperature=(1.0, 0.01)), args=(Y,))
     guide.anneal(0.5)
     assert guide.posterior()["mean"].temperature == approx(0.1)
-    learner = cl.Learner(small_net(), cl.VCL(cl.Mixture(2, temperature=(1.0, 0.01)), epochs=3)).update(
-        *blobs()
-    )
+    learner = cl.Learner(small_net(), cl.VCL(cl.Mixture(2, temperature=(1.0, 0.01)), epochs=3)).update(*blobs())
     assert learner.posterior["body.0.bias"].temperature == approx(0.01)
 
 
@@ -253,16 +243,10 @@ def fitted(model=regression, args=(X, Y)):
         (lambda: cl.Guide(small_net(), args=(blobs()[0],)), "argument 'y' is None"),
         (lambda: cl.Guide(torch.nn.Linear(2, 1), args=(X,)), "cl.BayesianNet"),
         (lambda: cl.Guide(regression, args=(X, Y), local=["v"]), "'v' matches no latent site"),
-        (
-            lambda: cl.Guide(regression, cl.Mixture(2, init={"v": [0, 1]}), (X, Y)),
-            "'v' matches no latent site",
-        ),
+        (lambda: cl.Guide(regression, cl.Mixture(2, init={"v": [0, 1]}), (X, Y)), "'v' matches no latent site"),
         (lambda: cl.Guide(regression, cl.Mixture(2, init={"w": [0, 1]}), (X, Y)), r"shape \(2, 2\)"),
         (lambda: cl.Guide(regression, "mixture", (X, Y)), "Expected a family"),
-        (
-            lambda: cl.Guide(small_net(), cl.Mixture(gate="weight", estimator="exact"), blobs()),
-            "gate='network'",
-        ),
+        (lambda: cl.Guide(small_net(), cl.Mixture(gate="weight", estimator="exact"), blobs()), "gate='network'"),
         (lambda: cl.with_prior(other_model, fitted())(), "none of the posterior's sites"),
         (lambda: cl.with_prior(regression, {"v": dist.Normal(0.0, 1.0)})(X, Y), "'v' matches no latent site"),
         (lambda: cl.with_prior(regression, fitted())(torch.ones(6, 3), Y), r"shape \(3,\) here"),

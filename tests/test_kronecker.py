@@ -13,8 +13,7 @@ from pyro_cl.distributions.marginal import marginal
 
 def random_layer(rows=True, columns=True, bias=True):
     bases = [
-        torch.linalg.qr(torch.randn(n, n).double()).Q if wanted else None
-        for n, wanted in ((3, rows), (4, columns))
+        torch.linalg.qr(torch.randn(n, n).double()).Q if wanted else None for n, wanted in ((3, rows), (4, columns))
     ]
     return KroneckerNormal(torch.randn(3, 4).double(), 0.2 + torch.rand(3, 4).double(), *bases, bias)
 
@@ -23,14 +22,10 @@ def dense(q):
     rows, columns = (torch.eye(n).double() if b is None else b for n, b in ((3, q.rows), (4, q.columns)))
     basis = torch.kron(rows.contiguous(), columns.contiguous())
     basis = basis[[0, 1, 2, 4, 5, 6, 8, 9, 10, 3, 7, 11]] if q.bias else basis
-    return dist.MultivariateNormal(
-        basis @ q.rotated.loc.flatten(), basis * q.rotated.variance.flatten() @ basis.T
-    )
+    return dist.MultivariateNormal(basis @ q.rotated.loc.flatten(), basis * q.rotated.variance.flatten() @ basis.T)
 
 
-@pytest.mark.parametrize(
-    "shape", [(True, True, True), (False, True, True), (True, False, True), (True, True, False)]
-)
+@pytest.mark.parametrize("shape", [(True, True, True), (False, True, True), (True, False, True), (True, True, False)])
 def test_it_matches_a_dense_multivariate_normal(shape):
     q, p = random_layer(*shape), random_layer(bias=shape[2])
     draws = q.rsample([50_000])
@@ -85,12 +80,7 @@ def test_dead_units_constant_pixels_and_too_few_rows_give_no_nan():
 def test_a_side_that_is_too_wide_stays_diagonal():
     learner = cl.Learner(small_net(), cl.VCL(cl.Kronecker(widest=5), epochs=2)).update(*blobs())
     first, second = (factor.distribution for factor in learner.posterior.joint.factors)
-    assert (first.rows, first.columns.shape, second.rows.shape, second.columns) == (
-        None,
-        (5, 5),
-        (2, 2),
-        None,
-    )
+    assert (first.rows, first.columns.shape, second.rows.shape, second.columns) == (None, (5, 5), (2, 2), None)
 
 
 def test_it_forgets_less_than_a_diagonal_guide():
@@ -134,10 +124,7 @@ def test_a_component_is_added_where_it_helps_and_the_learner_goes_on(tmp_path):
     learner = cl.Learner(model, cl.VCL(ensemble(1), most_components=2, epochs=25, lr=0.02))
     assert len(learner.update(stream[0]).posterior["body.0.weight"].weights) == 2
     learner.save(tmp_path / "run.pt")
-    assert (
-        len(cl.Learner.load(tmp_path / "run.pt", model).update(stream[1]).posterior["body.0.weight"].weights)
-        == 2
-    )
+    assert len(cl.Learner.load(tmp_path / "run.pt", model).update(stream[1]).posterior["body.0.weight"].weights) == 2
 
 
 def test_a_component_whose_weight_dies_is_dropped():
@@ -145,8 +132,6 @@ def test_a_component_whose_weight_dies_is_dropped():
     model = cl.BayesianNet(nn.Linear(4, 2, bias=False))
     right = 3 * torch.eye(2, 4)
     family = ensemble(2, init={"weight": torch.stack([right, -right])})
-    posterior = (
-        cl.Learner(model, cl.VCL(family, most_components=2, epochs=1)).update(x, y).posterior["weight"]
-    )
+    posterior = cl.Learner(model, cl.VCL(family, most_components=2, epochs=1)).update(x, y).posterior["weight"]
     assert posterior.weights.tolist() == [1.0]
     assert torch.allclose(posterior.mean, right, atol=0.1)

@@ -121,9 +121,7 @@ def test_a_prediction_equals_a_plain_loop_over_posterior_draws(family):
     model = small_net(prior_scale=1.0)
     learner = cl.Learner(model, cl.VCL(family, epochs=5, kl_weight=1.0, init_scale=0.5)).update(X, Y)
     draws, prediction = learner.posterior.sample([4000]), learner.predict(X, draws=4000)
-    probs = torch.vmap(lambda weights: torch.func.functional_call(model.net, weights, (X,)).softmax(-1))(
-        draws
-    )
+    probs = torch.vmap(lambda weights: torch.func.functional_call(model.net, weights, (X,)).softmax(-1))(draws)
     entropy, noise = dist.Categorical(probs.mean(0)).entropy(), dist.Categorical(probs).entropy().mean(0)
     assert torch.allclose(prediction.probs, probs.mean(0), atol=0.025)
     assert torch.allclose(prediction.entropy, entropy, atol=0.02)
@@ -172,9 +170,7 @@ def test_regression_intervals_cover_on_a_stream(family):
 )
 def test_other_likelihoods_find_the_mean(likelihood, truth):
     y = truth.sample([1000, 1])
-    learner = cl.Learner(
-        cl.BayesianNet(nn.Linear(4, 1), likelihood), cl.VCL(cl.MeanField(), epochs=40, lr=0.1)
-    )
+    learner = cl.Learner(cl.BayesianNet(nn.Linear(4, 1), likelihood), cl.VCL(cl.MeanField(), epochs=40, lr=0.1))
     prediction = learner.update(torch.randn(1000, 4), y).predict(torch.zeros(3, 4))
     assert prediction.mean.shape == (3, 1)
     assert prediction.mean[0].item() == approx(truth.mean, rel=0.08)
@@ -213,9 +209,7 @@ def test_a_learners_state_under_vcl_is_flat_in_the_number_of_tasks():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(
-    "method", [cl.VCL(cl.Mixture(2), lr=0.02), cl.VCL(cl.Kronecker()), cl.IMM(), cl.EWC()]
-)
+@pytest.mark.parametrize("method", [cl.VCL(cl.Mixture(2), lr=0.02), cl.VCL(cl.Kronecker()), cl.IMM(), cl.EWC()])
 def test_a_learner_on_cuda_learns_and_loads_on_the_cpu(method, tmp_path):
     model, (x, y) = small_net(2), blobs(200)
     learner = cl.Learner(model, method, device="cuda").update(x, y, 0).update(x, y, 1)

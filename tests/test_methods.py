@@ -69,10 +69,7 @@ def test_the_fisher_of_a_linear_gaussian_model_is_its_hessian():
 def test_the_fisher_of_a_classifier_is_the_expectation_over_its_own_labels():
     model, x = cl.BayesianNet(cl.MLP([4, 5, 3])), 3 * torch.randn(6, 4)
     probs = model.net(x).softmax(-1).detach()
-    exact = (
-        sum(probs[i, c] * cl.fisher(model, x[[i]], [c])["body.0.weight"] for i in range(6) for c in range(3))
-        / 6
-    )
+    exact = sum(probs[i, c] * cl.fisher(model, x[[i]], [c])["body.0.weight"] for i in range(6) for c in range(3)) / 6
     assert torch.allclose(cl.fisher(model, x.repeat(3000, 1))["body.0.weight"], exact, rtol=0.05, atol=1e-5)
 
 
@@ -111,20 +108,15 @@ def test_a_third_task_follows_the_methods_equation(name):
         if name == "l2":
             return 0.3 * sum((weights[n] - olds[1][n]).square().sum() for n in weights)
         if name == "lwf":
-            return 2.0 * sum(
-                functional.cross_entropy(logits(weights, x), logits(old, x).softmax(-1)) for old in olds
-            )
+            return 2.0 * sum(functional.cross_entropy(logits(weights, x), logits(old, x).softmax(-1)) for old in olds)
         if name != "ewc":
             return 0.0
         totals = [
-            {p["names"][0]: p["values"].view_as(weights[p["names"][0]]) for p, _ in s["terms"]}
-            for s in states[:2]
+            {p["names"][0]: p["values"].view_as(weights[p["names"][0]]) for p, _ in s["terms"]} for s in states[:2]
         ]
         fishers = totals[0], {n: totals[1][n] - totals[0][n] for n in weights}
         return 2.5 * sum(
-            (f[n] * (weights[n] - old[n]) ** 2).sum()
-            for f, old in zip(fishers, olds, strict=True)
-            for n in weights
+            (f[n] * (weights[n] - old[n]) ** 2).sum() for f, old in zip(fishers, olds, strict=True) for n in weights
         )
 
     if name == "joint":
@@ -160,10 +152,7 @@ class Backwards(nn.Module):
 def test_last_layer_fine_tuning_trains_the_layer_that_runs_last():
     learner = cl.Learner(cl.BayesianNet(Backwards()), cl.Finetune(last_layer=True, epochs=2))
     first, second = (learner.update(*blobs()).state["weights"] for _ in range(2))
-    assert {name for name in first if not torch.equal(first[name], second[name])} == {
-        "top.weight",
-        "top.bias",
-    }
+    assert {name for name in first if not torch.equal(first[name], second[name])} == {"top.weight", "top.bias"}
 
 
 @pytest.mark.parametrize("name", ["finetune", "ewc", "lwf", "imm", "ucb", "vcl"])
@@ -172,11 +161,7 @@ def test_an_old_head_does_not_move(name):
 
     def head():
         is_point = isinstance(learner.method, cl.PointMethod)
-        weights = (
-            learner.method.weights(learner.model, learner.state)
-            if is_point
-            else learner.posterior.joint.means()
-        )
+        weights = learner.method.weights(learner.model, learner.state) if is_point else learner.posterior.joint.means()
         return weights["heads.0.weight"]
 
     learner.update(*blobs(), head=0)
@@ -208,19 +193,13 @@ def test_imm_follows_its_equations_at_any_alpha_without_retraining():
     means, fishers = parts(learner)
     mean, weighted = (alphas * means).sum(0), alphas * (fishers + 1e-8)
     assert torch.allclose(merged(learner, merge="mean", alpha=[1, 3, 6]), mean, atol=1e-6)
-    assert torch.allclose(
-        merged(learner, alpha=[1, 3, 6]), (weighted * means).sum(0) / weighted.sum(0), atol=1e-5
-    )
+    assert torch.allclose(merged(learner, alpha=[1, 3, 6]), (weighted * means).sum(0) / weighted.sum(0), atol=1e-5)
     assert torch.allclose(merged(learner, alpha=0.6), merged(learner, alpha=[0.2, 0.2, 0.6]))
-    precisions = (
-        60 * fishers + learner.model.bind(learner.state["weights"]).prior("body.0.weight").scale ** -2
-    )
+    precisions = 60 * fishers + learner.model.bind(learner.state["weights"]).prior("body.0.weight").scale ** -2
     posteriors = [
         learner.retuned(merge=merge, alpha=[1, 3, 6]).posterior["body.0.weight"] for merge in ("mean", "mode")
     ]
-    assert torch.allclose(
-        posteriors[0].variance, (alphas * (1 / precisions + (means - mean) ** 2)).sum(0), rtol=1e-4
-    )
+    assert torch.allclose(posteriors[0].variance, (alphas * (1 / precisions + (means - mean) ** 2)).sum(0), rtol=1e-4)
     assert torch.allclose(posteriors[1].variance, 1 / (alphas * precisions).sum(0), rtol=1e-4)
 
 
@@ -274,12 +253,8 @@ def test_separate_heads_are_merged_as_in_appendix_d3():
 
 def test_the_alpha_curve_runs_from_the_first_network_to_the_second():
     stream = small_stream(scenario="class", validation=0.2)
-    learner = (
-        cl.Learner(cl.BayesianNet(cl.MLP([4, 16, 4])), METHODS["imm"]).update(stream[0]).update(stream[1])
-    )
-    curve = cl.alpha_curve(learner, stream, [0.0, 1.0]).pivot(
-        index="alpha", columns="task", values="accuracy"
-    )
+    learner = cl.Learner(cl.BayesianNet(cl.MLP([4, 16, 4])), METHODS["imm"]).update(stream[0]).update(stream[1])
+    curve = cl.alpha_curve(learner, stream, [0.0, 1.0]).pivot(index="alpha", columns="task", values="accuracy")
     assert curve.loc[0.0, "0/1"] > 0.9 > curve.loc[0.0, "2/3"]
     assert curve.loc[1.0, "2/3"] > 0.9
 
@@ -297,9 +272,7 @@ def test_the_mode_finder_agrees_with_a_dense_grid(locs, scales, weights):
     axis = torch.linspace(-3, 3, 601, dtype=torch.float64) + 1e-3
     grid = torch.cartesian_prod(axis, axis)
     components = dist.Normal(torch.tensor(locs).double(), torch.tensor(scales).double()).to_event(1)
-    density = dist.MixtureSameFamily(dist.Categorical(torch.tensor(weights).double()), components).log_prob(
-        grid
-    )
+    density = dist.MixtureSameFamily(dist.Categorical(torch.tensor(weights).double()), components).log_prob(grid)
     peaks = grid[functional.max_pool2d(density.view(1, 601, 601), 9, 1, 4).flatten() == density]
     modes, alphas = cl.find_modes(locs, scales, weights)
     assert len(modes) == len(peaks)

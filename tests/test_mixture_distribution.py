@@ -15,9 +15,7 @@ GRID = torch.linspace(-40, 40, 160_001, dtype=torch.float64)
 
 def mixture(logits, locs, scales, dtype=torch.float64, **options):
     logits, locs, scales = (torch.as_tensor(values, dtype=dtype) for values in (logits, locs, scales))
-    return cl.MixtureDistribution(
-        logits, [dist.Normal(*pair) for pair in zip(locs, scales, strict=True)], **options
-    )
+    return cl.MixtureDistribution(logits, [dist.Normal(*pair) for pair in zip(locs, scales, strict=True)], **options)
 
 
 def stock(q):
@@ -43,9 +41,7 @@ def test_the_bound_is_at_least_the_true_kl(q, p):
 
 @given(mixtures(3), mixtures(3))
 def test_the_bound_is_never_looser_than_theorem_1(q, p):
-    gates = torch.distributions.kl_divergence(
-        dist.Categorical(logits=q.logits), dist.Categorical(logits=p.logits)
-    )
+    gates = torch.distributions.kl_divergence(dist.Categorical(logits=q.logits), dist.Categorical(logits=p.logits))
     parts = torch.stack(list(map(torch.distributions.kl_divergence, q.components, p.components)))
     assert matched_bound(q.log_weights, p.log_weights, parts) == approx(gates + q.weights @ parts)
     assert cl.kl_bound(q, p) <= gates + q.weights @ parts + 1e-9

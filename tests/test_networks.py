@@ -14,11 +14,7 @@ import pyro_cl as cl
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.lstm, self.out = (
-            nn.Embedding(5, 4),
-            nn.LSTM(4, 4, batch_first=True),
-            nn.Linear(4, 3),
-        )
+        self.embedding, self.lstm, self.out = (nn.Embedding(5, 4), nn.LSTM(4, 4, batch_first=True), nn.Linear(4, 3))
 
     def forward(self, x):
         return self.out(self.lstm(self.embedding(x))[0][:, -1])
@@ -45,12 +41,7 @@ class Tied(nn.Module):
 
 
 def convolutional():
-    layers = (
-        nn.Conv2d(2, 4, 3, padding=1, stride=2),
-        nn.BatchNorm2d(4),
-        nn.ReLU(True),
-        nn.Conv2d(4, 2, 2, groups=2),
-    )
+    layers = (nn.Conv2d(2, 4, 3, padding=1, stride=2), nn.BatchNorm2d(4), nn.ReLU(True), nn.Conv2d(4, 2, 2, groups=2))
     return nn.Sequential(*layers, nn.Flatten(), nn.LayerNorm(8), nn.Linear(8, 3))
 
 
@@ -112,13 +103,9 @@ def test_the_fisher_equals_a_loop_over_examples(kind, batch_size):
     net, x = (make() for make in NETWORKS[kind])
     found = cl.fisher(cl.BayesianNet(net), x, Y, batch_size=batch_size)
     net.eval()
-    each = [
-        torch.autograd.grad(net(x[[i]]).log_softmax(-1)[0, Y[i]], list(net.parameters())) for i in range(12)
-    ]
+    each = [torch.autograd.grad(net(x[[i]]).log_softmax(-1)[0, Y[i]], list(net.parameters())) for i in range(12)]
     for (name, _), gradients in zip(net.named_parameters(), zip(*each, strict=True), strict=True):
-        assert torch.allclose(found[name], torch.stack(gradients).square().mean(0), atol=1e-6, rtol=1e-3), (
-            name
-        )
+        assert torch.allclose(found[name], torch.stack(gradients).square().mean(0), atol=1e-6, rtol=1e-3), name
 
 
 def test_batch_norm_statistics_are_learned_on_the_first_task_only():
@@ -154,9 +141,7 @@ def test_stock_svi_trains_point_parameters_without_changing_the_network():
 def test_pretrained_weights_are_kept_and_centre_the_prior():
     model, (x, y) = small_net(pretrained="body.*", prior_scale=1e-3), blobs()
     posterior = (
-        cl.Learner(model, cl.VCL(cl.MeanField(), epochs=100, lr=0.02, kl_weight=1.0), seed=3)
-        .update(x, y)
-        .posterior
+        cl.Learner(model, cl.VCL(cl.MeanField(), epochs=100, lr=0.02, kl_weight=1.0), seed=3).update(x, y).posterior
     )
     assert torch.allclose(posterior["body.0.weight"].mean, model.net.body[0].weight, atol=0.01)
     assert posterior["heads.0.weight"].mean.abs().max() < 0.01

@@ -103,15 +103,10 @@ def test_sequential_logistic_regression_matches_nuts_on_all_the_data():
 
 def test_the_mixture_of_figure_1_is_recovered():
     def model():
-        gates, parts = (
-            dist.Categorical(torch.tensor([0.2, 0.6, 0.2])),
-            dist.Normal(torch.tensor([-1.0, 0, 1]), 0.2),
-        )
+        gates, parts = (dist.Categorical(torch.tensor([0.2, 0.6, 0.2])), dist.Normal(torch.tensor([-1.0, 0, 1]), 0.2))
         pyro.sample("z", dist.MixtureSameFamily(gates, parts))
 
-    found = learn(
-        model, cl.Mixture(2, estimator="exact", init={"z": [0.0, 1.0]}), [()], kl="sampled"
-    ).posterior["z"]
+    found = learn(model, cl.Mixture(2, estimator="exact", init={"z": [0.0, 1.0]}), [()], kl="sampled").posterior["z"]
     assert found.weights.tolist() == approx([0.7541, 0.2459], abs=0.01)
     assert found.locs.tolist() == approx([-0.0071, 1.0033], abs=0.01)
     assert found.scales.tolist() == approx([0.2134, 0.1970], abs=0.01)
@@ -125,12 +120,10 @@ def test_two_modes_keep_their_weights_over_three_tasks(init):
             pyro.sample("y", dist.Normal(z**2, 1.0), obs=y)
 
     y, grid = 4 + torch.randn(30), torch.linspace(-3, 3, 6001)
-    density = (
-        dist.Normal(0.3, 1.5).log_prob(grid) + dist.Normal(grid[:, None] ** 2, 1.0).log_prob(y).sum(1)
-    ).softmax(0)
-    learner = learn(
-        model, cl.Mixture(2, estimator="exact", init=init), batches([10, 10, 10], y), kl="sampled"
+    density = (dist.Normal(0.3, 1.5).log_prob(grid) + dist.Normal(grid[:, None] ** 2, 1.0).log_prob(y).sum(1)).softmax(
+        0
     )
+    learner = learn(model, cl.Mixture(2, estimator="exact", init=init), batches([10, 10, 10], y), kl="sampled")
     found = learner.posterior["z"]
     assert found.weights[found.locs.argmax()] == approx(density[grid > 0].sum(), abs=0.01)
     assert found.locs.abs().tolist() == approx([(density @ grid.abs()).item()] * 2, abs=0.01)
@@ -156,18 +149,14 @@ def test_local_sites_are_new_in_each_task_and_global_ones_are_carried():
 
 def test_a_site_may_first_appear_later_and_a_skipped_one_follows_its_correlations():
     def model(y, term):
-        total = pyro.sample("shared", dist.Normal(0.0, 1.0)) + (
-            pyro.sample(term, dist.Normal(0.0, 1.0)) if term else 0
-        )
+        total = pyro.sample("shared", dist.Normal(0.0, 1.0)) + (pyro.sample(term, dist.Normal(0.0, 1.0)) if term else 0)
         pyro.sample("y", dist.Normal(total, 0.5), obs=y)
 
     tasks = [(torch.tensor(2.0), "a"), (torch.tensor(-1.0), "b"), (torch.tensor(0.5), "")]
     design = torch.tensor([[1.0, 1, 0], [1, 0, 1], [1, 0, 0]]).double()
     covariance = torch.linalg.inv(torch.eye(3) + design.T @ design / 0.25)
     mean = covariance @ design.T @ torch.tensor([2.0, -1.0, 0.5]).double() / 0.25
-    assert_close(
-        moments(learn(model, cl.FullCovariance(), tasks).posterior, ["shared", "a", "b"]), (mean, covariance)
-    )
+    assert_close(moments(learn(model, cl.FullCovariance(), tasks).posterior, ["shared", "a", "b"]), (mean, covariance))
 
 
 def test_the_family_can_change_between_tasks():
@@ -193,14 +182,10 @@ class Noisy(PyroModule):
 def with_param(rows, y=None):
     mean = pyro.sample("mean", dist.Normal(0.0, 10.0))
     with pyro.plate("data", rows):
-        pyro.sample(
-            "y", dist.Normal(mean, pyro.param("noise", torch.tensor(1.0), constraints.positive)), obs=y
-        )
+        pyro.sample("y", dist.Normal(mean, pyro.param("noise", torch.tensor(1.0), constraints.positive)), obs=y)
 
 
-@pytest.mark.parametrize(
-    ("make", "local_params"), [(lambda: with_param, False), (Noisy, False), (Noisy, True)]
-)
+@pytest.mark.parametrize(("make", "local_params"), [(lambda: with_param, False), (Noisy, False), (Noisy, True)])
 def test_point_parameters_live_in_the_learners_state(make, local_params, tmp_path):
     with pyro.settings.context(module_local_params=local_params):
         model, y = make(), 2 + 3 * torch.randn(400)
@@ -213,10 +198,7 @@ def test_point_parameters_live_in_the_learners_state(make, local_params, tmp_pat
 def test_the_prediction_is_the_exact_posterior_predictive():
     x, y = collinear(10)
     prediction = learn(regression, cl.FullCovariance(), [(x, y)]).predict(x=3 * x[:4].flip(1))
-    (mean, covariance), design = (
-        exact_regression(x, y),
-        torch.cat([3 * x[:4].flip(1), torch.ones(4, 1)], 1).double(),
-    )
+    (mean, covariance), design = (exact_regression(x, y), torch.cat([3 * x[:4].flip(1), torch.ones(4, 1)], 1).double())
     exact = dist.Normal(design @ mean, ((design @ covariance * design).sum(1) + 0.25).sqrt())
     assert torch.allclose(prediction.mean.double(), exact.mean, atol=0.02)
     assert torch.allclose(prediction.stddev.double(), exact.stddev, rtol=0.02)

@@ -43,11 +43,7 @@ def test_a_run_is_a_learner_scored_after_each_task_and_records_how():
     assert (result.scenario, result.config["seed"]) == ("task-incremental", 4)
     assert result.config["versions"]["torch"] == torch.__version__.partition("+")[0]
     resolved = result.config["resolved"][0]
-    assert (resolved["epochs"], resolved["batch_size"], resolved["family"]["gate"]) == (
-        3,
-        256,
-        METHOD.family.gate,
-    )
+    assert (resolved["epochs"], resolved["batch_size"], resolved["family"]["gate"]) == (3, 256, METHOD.family.gate)
     assert resolved["lr"] > 0
 
 

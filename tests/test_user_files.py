@@ -10,18 +10,10 @@ from support import approx
 import pyro_cl as cl
 from pyro_cl.data import table_files
 
-ROWS = [
-    (f"{1.5 * i - 4}", f"{1000.25 + i}", ["Zürich", "Oslo"][i % 2], ["cat", "dog"][i // 5]) for i in range(10)
-]
+ROWS = [(f"{1.5 * i - 4}", f"{1000.25 + i}", ["Zürich", "Oslo"][i % 2], ["cat", "dog"][i // 5]) for i in range(10)]
 
 
-def text(
-    delimiter=",",
-    rows=ROWS,
-    header=("Width", "Mass", "Site", "Label"),
-    newline="\n",
-    cell=lambda value: value,
-):
+def text(delimiter=",", rows=ROWS, header=("Width", "Mass", "Site", "Label"), newline="\n", cell=lambda value: value):
     return newline.join(delimiter.join(map(cell, row)) for row in [header, *rows]) + newline
 
 
@@ -37,9 +29,7 @@ def assert_is_the_clean_table(data):
 
 
 def with_cell(row, column, value, rows=ROWS):
-    return [
-        [value if (i, j) == (row, column) else cell for j, cell in enumerate(r)] for i, r in enumerate(rows)
-    ]
+    return [[value if (i, j) == (row, column) else cell for j, cell in enumerate(r)] for i, r in enumerate(rows)]
 
 
 VARIANTS = {
@@ -147,23 +137,17 @@ def image_folder(root, messy):
         image = Image.new("L", (12, 18) if is_odd and number > 4 else (4, 6), shade)
         if is_odd:
             deep = Image.fromarray(np.full(image.size[::-1], 257 * shade, np.uint16))
-            image = {1: image.convert("RGBA"), 3: image.convert("P"), 5: deep, 7: image.convert("RGB")}[
-                number
-            ]
+            image = {1: image.convert("RGBA"), 3: image.convert("P"), 5: deep, 7: image.convert("RGB")}[number]
         image.save(folder / f"{number}.{'PNG' if is_odd else 'png'}", "png")
         for clutter in (
-            (folder / ".DS_Store", folder / "Thumbs.db", folder / "._0.png", root / "README.txt")
-            if messy
-            else ()
+            (folder / ".DS_Store", folder / "Thumbs.db", folder / "._0.png", root / "README.txt") if messy else ()
         ):
             clutter.write_text("not an image")
     return root
 
 
 def test_a_messy_image_folder_gives_the_clean_result(tmp_path):
-    clean, messy = (
-        cl.datasets.load(image_folder(tmp_path / str(messy), messy), flat=False) for messy in (False, True)
-    )
+    clean, messy = (cl.datasets.load(image_folder(tmp_path / str(messy), messy), flat=False) for messy in (False, True))
     assert (clean.train.inputs.shape, clean.classes) == ((8, 1, 6, 4), ("dark", "light"))
     assert torch.equal(messy.train.inputs, clean.train.inputs)
     assert clean.train.inputs[3].mean() == approx(90 / 255)
@@ -180,14 +164,10 @@ def test_an_image_is_never_dropped_in_silence(name, message, tmp_path):
 
 def test_scaling_sees_only_the_first_tasks_training_rows_and_predictions_come_back_in_the_users_units():
     year, x = np.repeat([2021, 2020], 200), 1e6 + np.random.randn(400)
-    frame = pandas.DataFrame(
-        {"Year": year, "x": x + (year == 2021), "y": 500 + 40 * (x + (year == 2021) - 1e6)}
-    )
+    frame = pandas.DataFrame({"Year": year, "x": x + (year == 2021), "y": 500 + 40 * (x + (year == 2021) - 1e6)})
     stream = cl.streams.by_column(cl.datasets.load(frame, "y"), "year")
     assert ([task.name for task in stream], stream.inputs) == (["2020", "2021"], 1)
     learner = cl.Learner(cl.BayesianNet(cl.MLP([1, 1]), "gaussian"), cl.VCL(cl.Kronecker(), lr=0.05))
     learner.update(stream[0]).update(stream[1])
-    assert learner.history[0]["encoding"]["features"][0].item() == approx(
-        stream[0].train.x.mean().item(), abs=1e-6
-    )
+    assert learner.history[0]["encoding"]["features"][0].item() == approx(stream[0].train.x.mean().item(), abs=1e-6)
     assert learner.predict(pandas.DataFrame({"X": [1e6, 1e6 + 1]})).mean.tolist() == approx([500, 540], abs=1)

@@ -27,12 +27,12 @@ def run(options: dict[str, Any]) -> int:
     from ..experiments.page import png
 
     out = _folder("run", options)
-    how = {"seed": 0} | _take(options, ["seed", "score_on", "draws", "device"])
+    how: dict[str, Any] = {"seed": 0} | _take(options, ["seed", "score_on", "draws", "device"])
     stream_spec, model_spec, method_spec = _specs(options)
     method = build_method(method_spec)
-    stream = stream_builder(
-        ({"validation": 0.1} if how.get("score_on") == "validation" else {}) | stream_spec
-    )(how["seed"])
+    stream = stream_builder(({"validation": 0.1} if how.get("score_on") == "validation" else {}) | stream_spec)(
+        how["seed"]
+    )
     result = single.run(build_model(model_spec, stream), method, stream, out=out, progress=True, **how)
     write_atomically(out / single.PLOT, png(result.plot))
     print(f"{result.scenario}: {'R²' if result.bins is None else 'accuracy'} on each task")
@@ -97,9 +97,7 @@ def _sweep_of(options: dict[str, Any]) -> dict[str, Any]:
     for name in shared.pop("method", ["finetune", "vcl"] if is_demo else ["vcl"]):
         variants = {f"{name} {guide}": {"method": name, "guide": guide} for guide in guides}
         for label, spec in (
-            variants.items()
-            if "guide" in settings_of({"method": name} | shared)
-            else [(name, {"method": name})]
+            variants.items() if "guide" in settings_of({"method": name} | shared) else [(name, {"method": name})]
         ):
             known = settings_of(spec | shared)
             methods[label] = spec | {key: value for key, value in shared.items() if key in known}
@@ -114,8 +112,7 @@ def _folder(command: str, options: dict[str, Any], extra: Any = None) -> Path:
     if "out" in options:
         return options.pop("out")
     return Path(
-        "runs",
-        f"{command}-{zlib.crc32(json.dumps([options, extra], sort_keys=True, default=str).encode()):08x}",
+        "runs", f"{command}-{zlib.crc32(json.dumps([options, extra], sort_keys=True, default=str).encode()):08x}"
     )
 
 

@@ -20,12 +20,8 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--seed", type=int, help="for the stream and the training (default 0)")
     run.add_argument("--score-on", choices=["test", "validation"], help="default test")
 
-    compare = command(
-        "compare", "Compare methods over seeds. With no options: fine-tuning and two VCL guides."
-    )
-    compare.add_argument(
-        "sweep", nargs="?", type=Path, default=None, help="a TOML file that describes the comparison"
-    )
+    compare = command("compare", "Compare methods over seeds. With no options: fine-tuning and two VCL guides.")
+    compare.add_argument("sweep", nargs="?", type=Path, default=None, help="a TOML file that describes the comparison")
     _add_experiment(compare, several=True)
     compare.add_argument("--seeds", type=int, help="how many (default 3)")
     compare.add_argument("--baseline", help="the name that paired differences are taken from")
@@ -39,9 +35,7 @@ def parser() -> argparse.ArgumentParser:
     predict.add_argument("--data", type=Path, help="the same as the file argument")
     predict.add_argument("--task", help="the name of the task whose head predicts")
     predict.add_argument("--head", type=int, help="or that head's number")
-    predict.add_argument(
-        "--decimal", choices=".,", metavar="MARK", help="a CSV's decimal mark, where it is unclear"
-    )
+    predict.add_argument("--decimal", choices=".,", metavar="MARK", help="a CSV's decimal mark, where it is unclear")
     predict.add_argument("--draws", type=int, help="posterior draws (default 100)")
     predict.add_argument("--device", help="cpu (default) or cuda")
     predict.add_argument("--out", type=Path, help="a new CSV file to write (default: standard output)")
@@ -79,11 +73,7 @@ def _add_experiment(command: argparse.ArgumentParser, several: bool) -> None:
 
     add = command.add_argument_group("method").add_argument
     many: dict[str, Any] = {"nargs": "+"} if several else {}
-    add(
-        "--method",
-        **many,
-        help="vcl (default), ucb, finetune, ewc, lwf, imm, bagging, joint, or file.py:Name",
-    )
+    add("--method", **many, help="vcl (default), ucb, finetune, ewc, lwf, imm, bagging, joint, or file.py:Name")
     add(
         "--guide",
         **many,

@@ -35,9 +35,7 @@ def prediction_table(
     """A row for each row or image of `source`, in its order."""
     content = checkpoint.read(run / CHECKPOINT if run.is_dir() else run, checkpoint.available(device))
     if content["recipe"] is None or not content["history"]:
-        raise ValueError(
-            "This command needs a trained cl.MLP. For any other model, use cl.Learner.load in Python."
-        )
+        raise ValueError("This command needs a trained cl.MLP. For any other model, use cl.Learner.load in Python.")
     learner = Learner.restore(content, from_recipe(content["recipe"]), None, device)
     schema = Encoding.restore(learner.history[0]["encoding"]).schema
     x, table, names = _read(source, schema, decimal)
@@ -58,11 +56,7 @@ def _read(source: Path, schema: Schema, decimal: str | None) -> tuple[Tensor, Ta
         if "x" not in arrays and len(arrays) != 1:
             raise ValueError(f"{source} holds {', '.join(arrays)}. The inputs must be called x.")
         x = as_tensor(arrays.get("x", next(iter(arrays.values()))), "x")
-        return (
-            image_batch(x).flatten(1) if schema.image_shape else x[:, None] if x.dim() == 1 else x,
-            None,
-            None,
-        )
+        return (image_batch(x).flatten(1) if schema.image_shape else x[:, None] if x.dim() == 1 else x, None, None)
     if schema.columns:
         table = Table(read_table(source, schema.columns), decimal)
         return table.read(schema), table, None
@@ -70,11 +64,7 @@ def _read(source: Path, schema: Schema, decimal: str | None) -> tuple[Tensor, Ta
         raise ValueError("The learner was trained on arrays with no column names, so it needs an .npz file.")
     if not (files := image_files(source)):
         raise ValueError(f"{source} holds no images.")
-    return (
-        read_images(files, schema.image_shape[1:], schema.image_shape[0]).flatten(1),
-        None,
-        [str(f) for f in files],
-    )
+    return (read_images(files, schema.image_shape[1:], schema.image_shape[0]).flatten(1), None, [str(f) for f in files])
 
 
 def _heads(
@@ -85,9 +75,7 @@ def _heads(
     if task is not None and task not in known:
         raise ValueError(f"The learner has no task {task!r}. It has: {', '.join(known)}.")
     if task is not None or head is not None or len(trained) == 1:
-        return torch.full(
-            (rows,), known[task] if task is not None else min(trained) if head is None else head
-        )
+        return torch.full((rows,), known[task] if task is not None else min(trained) if head is None else head)
     if table is None or schema.task_column is None or schema.task_column not in table:
         raise ValueError(
             f"The learner has a head per task. Say which predicts with --head, or --task: {', '.join(known)}."
@@ -104,23 +92,12 @@ def _columns(prediction: Prediction) -> pandas.DataFrame:
         probs = prediction.log_probs.exp().cpu().reshape(len(prediction.log_probs), -1)
         figures = {"prediction": prediction.labels, "confidence": probs.amax(1)}
         figures |= {"entropy": prediction.entropy, "mutual_information": prediction.mutual_information}
-        figures |= {
-            f"p({label})": probs[:, k] for k, label in enumerate(prediction.classes or range(probs.shape[1]))
-        }
+        figures |= {f"p({label})": probs[:, k] for k, label in enumerate(prediction.classes or range(probs.shape[1]))}
     else:
         low, high = prediction.interval(0.9)
-        figures = {
-            "prediction": prediction.mean,
-            "stddev": prediction.stddev,
-            "lower_90": low,
-            "upper_90": high,
-        }
-    columns = {}
+        figures = {"prediction": prediction.mean, "stddev": prediction.stddev, "lower_90": low, "upper_90": high}
+    columns: dict[str, Any] = {}
     for name, values in figures.items():
-        parts = (
-            values.float().cpu().reshape(len(values), -1).T.numpy()
-            if isinstance(values, Tensor)
-            else [values]
-        )
+        parts = values.float().cpu().reshape(len(values), -1).T.numpy() if isinstance(values, Tensor) else [values]
         columns |= {name if len(parts) == 1 else f"{name}_{i}": part for i, part in enumerate(parts)}
     return pandas.DataFrame(columns)

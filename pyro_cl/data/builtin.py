@@ -22,10 +22,7 @@ Arrays = tuple[np.ndarray, ...]
 
 _NOTMNIST = "notMNIST_small.tar.gz"
 _NOTMNIST_SHA256 = "76b2ef7ccc56452964780569db37b279c9cbe1bf442c3b38be784752683b3cec"
-_NOTMNIST_HOMES = (
-    "http://yaroslavvb.com/upload/notMNIST/",
-    "http://commondatastorage.googleapis.com/books1000/",
-)
+_NOTMNIST_HOMES = ("http://yaroslavvb.com/upload/notMNIST/", "http://commondatastorage.googleapis.com/books1000/")
 
 
 def data_folder() -> Path:
@@ -46,9 +43,7 @@ def _digits() -> Arrays:
 def _idx_set(name: str) -> Arrays:
     folder = data_folder() / name / "raw"
     stems = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
-    if missing := [
-        stem for stem in stems if not ((folder / stem).exists() or (folder / f"{stem}.gz").exists())
-    ]:
+    if missing := [stem for stem in stems if not ((folder / stem).exists() or (folder / f"{stem}.gz").exists())]:
         import torchvision
 
         try:
@@ -91,9 +86,7 @@ def _notmnist() -> Arrays:
 
 def _notmnist_files(folder: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
     if unpacked := list(folder.glob("notMNIST_small/?/*.png")):
-        yield from (
-            (PurePosixPath(path.relative_to(folder).as_posix()), path.read_bytes()) for path in unpacked
-        )
+        yield from ((PurePosixPath(path.relative_to(folder).as_posix()), path.read_bytes()) for path in unpacked)
         return
     if not (folder / _NOTMNIST).exists():
         _download_notmnist(folder)

@@ -55,9 +55,7 @@ def labelled(
     if labels.dtype.kind == "f":
         check_finite(torch.tensor(labels), f"The label of {name}")
     classes, y = (None, labels.astype(np.float64)) if _is_regression(labels, regression) else _classes(labels)
-    is_test = torch.as_tensor(
-        test if isinstance(test, np.ndarray) else held_out(y, classes is not None, test)
-    )
+    is_test = torch.as_tensor(test if isinstance(test, np.ndarray) else held_out(y, classes is not None, test))
     whole = Examples(x, torch.as_tensor(y))
     return Dataset(name, whole.select(~is_test), whole.select(is_test), classes, schema)
 

@@ -78,22 +78,16 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
             with np.load(path) as arrays:
                 return {name.lower(): arrays[name] for name in arrays}
     except (zipfile.BadZipFile, EOFError, ValueError) as error:
-        raise ValueError(
-            f"{path} is damaged, or holds pickled objects. Save plain arrays with numpy.savez."
-        ) from error
+        raise ValueError(f"{path} is damaged, or holds pickled objects. Save plain arrays with numpy.savez.") from error
     raise ValueError(f"{path} unpacks to more than the limit of {4 * MOST_NUMBERS // 10**9} GB.")
 
 
 def _named_arrays(arrays: Mapping[str, np.ndarray], path: Path) -> list[np.ndarray]:
-    arrays = {
-        {"x": "x_train", "y": "y_train"}.get(k, k) if "x_test" in arrays else k: v for k, v in arrays.items()
-    }
+    arrays = {{"x": "x_train", "y": "y_train"}.get(k, k) if "x_test" in arrays else k: v for k, v in arrays.items()}
     for names in _ARRAY_NAMES:
         if arrays.keys() >= set(names):
             return [arrays[name] for name in names]
-    raise ValueError(
-        f"{path} holds {', '.join(arrays)}. It needs x and y, or x_train, y_train, x_test and y_test."
-    )
+    raise ValueError(f"{path} holds {', '.join(arrays)}. It needs x and y, or x_train, y_train, x_test and y_test.")
 
 
 def image_batch(x: torch.Tensor) -> torch.Tensor:
@@ -104,16 +98,13 @@ def image_batch(x: torch.Tensor) -> torch.Tensor:
     return x / 255 if x.dtype == torch.uint8 else x.float()
 
 
-def _from_arrays(
-    name: str, arrays: Sequence[Any], regression: bool | None, test: float, scale: bool = True
-) -> Dataset:
+def _from_arrays(name: str, arrays: Sequence[Any], regression: bool | None, test: float, scale: bool = True) -> Dataset:
     if len(arrays) not in (2, 4):
         raise ValueError(f"Give arrays as (x, y) or (x, y, test_x, test_y), not {len(arrays)} of them.")
     inputs = [as_tensor(x, "x") for x in arrays[::2]]
     labels = [np.asarray(y.cpu() if isinstance(y, torch.Tensor) else y) for y in arrays[1::2]]
     if any(
-        x.shape[:1] != y.shape[:1] or x.shape[1:] != inputs[0].shape[1:]
-        for x, y in zip(inputs, labels, strict=True)
+        x.shape[:1] != y.shape[:1] or x.shape[1:] != inputs[0].shape[1:] for x, y in zip(inputs, labels, strict=True)
     ):
         shapes = ", ".join(str(tuple(np.shape(array))) for array in arrays)
         raise ValueError(f"The arrays of {name} do not fit together: their shapes are {shapes}.")
@@ -133,12 +124,7 @@ def _from_folder(folder: Path, side: int | None, test: float) -> Dataset:
 
     parts = {path.name.lower(): path for path in class_folders(folder)}
     roots = [parts["train"], parts["test"]] if parts.keys() == {"train", "test"} else [folder]
-    found = [
-        (file, path.name, root)
-        for root in roots
-        for path in class_folders(root)
-        for file in image_files(path)
-    ]
+    found = [(file, path.name, root) for root in roots for path in class_folders(root) for file in image_files(path)]
     files, labels, origins = zip(*found, strict=True)
     x = read_images(list(files), (side, side) if side else None)
     is_test = np.array([root != roots[0] for root in origins]) if len(roots) > 1 else test
@@ -146,12 +132,7 @@ def _from_folder(folder: Path, side: int | None, test: float) -> Dataset:
 
 
 def _from_table(
-    source: Any,
-    label: str | None,
-    ignore: Sequence[str],
-    decimal: str | None,
-    regression: bool | None,
-    test: float,
+    source: Any, label: str | None, ignore: Sequence[str], decimal: str | None, regression: bool | None, test: float
 ) -> Dataset:
     import pandas
 
@@ -159,9 +140,7 @@ def _from_table(
     from .tables import Table
 
     if not isinstance(source, Path | pandas.DataFrame):
-        raise ValueError(
-            f"Cannot load a {type(source).__name__}. Pass a name, a path, a DataFrame, or arrays (x, y)."
-        )
+        raise ValueError(f"Cannot load a {type(source).__name__}. Pass a name, a path, a DataFrame, or arrays (x, y).")
     if label is None:
         raise ValueError("Say which column of the table holds the targets, with label= (--label).")
     table = Table(read_table(source, [label]) if isinstance(source, Path) else source, decimal)

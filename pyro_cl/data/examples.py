@@ -23,12 +23,7 @@ class Examples:
         transforms: applied to each batch of inputs, so that a permuted task needs no copy of the data.
     """
 
-    def __init__(
-        self,
-        inputs: Tensor | Callable[[Tensor], Tensor],
-        y: Tensor,
-        rows: Tensor | None = None,
-    ) -> None:
+    def __init__(self, inputs: Tensor | Callable[[Tensor], Tensor], y: Tensor, rows: Tensor | None = None) -> None:
         self.inputs, self.y = inputs, y
         self.transforms: tuple[Callable[[Tensor], Tensor], ...] = ()
         self.rows = torch.arange(len(y), device=y.device) if rows is None else rows
@@ -43,11 +38,7 @@ class Examples:
 
     def batch(self, index: Tensor | slice) -> tuple[Tensor, Tensor]:
         rows = self.rows[index]
-        x = (
-            self.inputs.index_select(0, rows)
-            if isinstance(self.inputs, Tensor)
-            else self.inputs(rows).to(rows.device)
-        )
+        x = self.inputs.index_select(0, rows) if isinstance(self.inputs, Tensor) else self.inputs(rows).to(rows.device)
         for transform in self.transforms:
             x = transform(x)
         return x, self.y[index]
@@ -84,27 +75,21 @@ def as_tensor(values: Any, name: str) -> Tensor:
 def check_finite(values: Tensor, name: str) -> None:
     if values.is_floating_point() and not values.sum().isfinite() and not values.isfinite().all():
         row = int((~values.isfinite()).reshape(len(values) if values.dim() else 1, -1).any(1).nonzero()[0])
-        raise ValueError(
-            f"{name} holds NaN or infinity, first in row {row}. Remove such rows, or fill them in."
-        )
+        raise ValueError(f"{name} holds NaN or infinity, first in row {row}. Remove such rows, or fill them in.")
 
 
 def as_examples(x: Any, y: Any = None) -> Examples:
     """Checked examples from two arrays, or from a torch `Dataset` or `DataLoader` of pairs."""
     if isinstance(x, Examples | data.Dataset | data.DataLoader):
         if y is not None:
-            raise ValueError(
-                f"A {type(x).__name__} holds its own targets. Pass no y, and pass the head as head=."
-            )
+            raise ValueError(f"A {type(x).__name__} holds its own targets. Pass no y, and pass the head as head=.")
         examples = x if isinstance(x, Examples) else _from_loader(x)
     elif y is None:
         raise ValueError("An update needs targets: pass x and y, a task, or a torch Dataset or DataLoader.")
     else:
         x, y = as_tensor(x, "x"), as_tensor(y, "y")
         if not x.dim() or not y.dim() or len(x) != len(y):
-            raise ValueError(
-                f"x has shape {tuple(x.shape)} and y {tuple(y.shape)}. They need one row per example."
-            )
+            raise ValueError(f"x has shape {tuple(x.shape)} and y {tuple(y.shape)}. They need one row per example.")
         check_finite(x, "x")
         examples = Examples(x, y)
     if not len(examples):
@@ -133,9 +118,7 @@ def _from_loader(source: data.Dataset | data.DataLoader) -> Examples:
         rows = torch.tensor(sorted(int(row) for row in loader.sampler))
     if not len(rows):
         return _empty()
-    return Examples(
-        lambda rows: load(rows)[0], torch.cat([checked_targets(part) for part in rows.split(256)]), rows
-    )
+    return Examples(lambda rows: load(rows)[0], torch.cat([checked_targets(part) for part in rows.split(256)]), rows)
 
 
 def _pair(batch: Any) -> tuple[Tensor, Tensor]:

@@ -42,18 +42,16 @@ def image_files(folder: Path) -> list[Path]:
     return [file for entry in entries for file in image_files(entry)]
 
 
-def read_images(
-    files: list[Path], size: tuple[int, ...] | None = None, channels: int | None = None
-) -> Tensor:
+def read_images(files: list[Path], size: tuple[int, ...] | None = None, channels: int | None = None) -> Tensor:
     """(count, channels, height, width), from 0 to 1.
 
     By default the size is the most common one, shrunk to at most 64 pixels a side, and there is one
     channel unless some image has colour.
     """
     if size is None:
-        ((width, height), _) = Counter(
-            _open(file).size for file in files[:: max(1, len(files) // 200)]
-        ).most_common(1)[0]
+        ((width, height), _) = Counter(_open(file).size for file in files[:: max(1, len(files) // 200)]).most_common(1)[
+            0
+        ]
         shrink = min(1.0, _LONGEST_SIDE / max(width, height))
         size = max(1, round(height * shrink)), max(1, round(width * shrink))
     if len(files) * 3 * size[0] * size[1] > MOST_NUMBERS:
@@ -61,7 +59,7 @@ def read_images(
             f"{len(files):,} images of this size are past the limit of {MOST_NUMBERS:,} numbers. Lower image_size."
         )
     mode = "L" if channels == 1 else "RGB"
-    pixels = np.stack([np.atleast_3d(_open(file).resize((size[1], size[0])).convert(mode)) for file in files])
+    pixels = np.stack([np.atleast_3d(np.asarray(_open(f).resize((size[1], size[0])).convert(mode))) for f in files])
     if channels is None and (pixels == pixels[..., :1]).all():
         pixels = pixels[..., :1]
     return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous() / 255
@@ -78,6 +76,4 @@ def _open(file: Path) -> Image.Image:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB")
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(
-            f"{file} cannot be read as an image ({error}). Replace it, or move it out."
-        ) from None
+        raise ValueError(f"{file} cannot be read as an image ({error}). Replace it, or move it out.") from None

@@ -43,15 +43,11 @@ class Schema:
 
     def numbers(self, raw: Tensor) -> Tensor:
         if self.columns and raw.shape[1:] != (len(self.columns),):
-            raise ValueError(
-                f"x has shape {tuple(raw.shape)}, but needs the columns {', '.join(self.columns)}."
-            )
+            raise ValueError(f"x has shape {tuple(raw.shape)}, but needs the columns {', '.join(self.columns)}.")
         return raw[:, [name not in self.categories for name in self.columns]] if self.categories else raw
 
     def indicators(self, raw: Tensor) -> list[Tensor]:
-        codes = (
-            (raw[:, self.columns.index(name)].long(), len(values)) for name, values in self.categories.items()
-        )
+        codes = ((raw[:, self.columns.index(name)].long(), len(values)) for name, values in self.categories.items())
         return [functional.one_hot(code, count) for code, count in codes]
 
 
@@ -67,9 +63,7 @@ class Encoding:
     def fit(cls, schema: Schema, x: Tensor, y: Tensor | None) -> "Encoding":
         """Targets are scaled only if `y` is given."""
         numbers = schema.numbers(x)
-        features = (
-            _moments(numbers.flatten() if schema.scaling == "all" else numbers) if schema.scaling else None
-        )
+        features = _moments(numbers.flatten() if schema.scaling == "all" else numbers) if schema.scaling else None
         return cls(schema, features, None if y is None else _moments(y))
 
     def inputs(self, raw: Tensor) -> Tensor:

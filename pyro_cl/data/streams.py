@@ -102,17 +102,12 @@ def permuted(
     """All the data in every task, with the features of each, the first included, in a new fixed order."""
     check_count("tasks", tasks)
     if data.schema.categories:
-        raise ValueError(
-            f"Only numeric features can be permuted, and {next(iter(data.schema.categories))!r} is text."
-        )
+        raise ValueError(f"Only numeric features can be permuted, and {next(iter(data.schema.categories))!r} is text.")
     if data.schema.scaling:  # A feature's own scale would not follow it to its new place.
         data = replace(data, schema=replace(data.schema, scaling="all"))
     generator, features = torch.Generator().manual_seed(seed), data.train.batch(slice(1))[0].numel()
     orders = [torch.randperm(features, generator=generator) for _ in range(tasks)]
-    cuts = [
-        _Cut(f"permutation {i + 1}", transform=partial(_permute, order=order))
-        for i, order in enumerate(orders)
-    ]
+    cuts = [_Cut(f"permutation {i + 1}", transform=partial(_permute, order=order)) for i, order in enumerate(orders)]
     return _assemble("permuted", data, cuts, scenario, validation, seed)
 
 
@@ -131,8 +126,7 @@ def rotated(
         raise ValueError(f"Only images can be rotated, and {data.name} holds none.")
     angles = [180 * i / tasks for i in range(tasks)] if degrees is None else degrees
     cuts = [
-        _Cut(f"{a:g} degrees", transform=partial(_rotate, degrees=a, shape=data.schema.image_shape))
-        for a in angles
+        _Cut(f"{a:g} degrees", transform=partial(_rotate, degrees=a, shape=data.schema.image_shape)) for a in angles
     ]
     return _assemble("rotated", data, cuts, scenario, validation, seed)
 
@@ -152,9 +146,7 @@ def by_column(
         order: the values in the order that they are met. By default numbers ascend, and text is as it first appears.
     """
     schema, table = data.schema, data.train.inputs
-    position = next(
-        (i for i, name in enumerate(schema.columns) if column_key(name) == column_key(column)), None
-    )
+    position = next((i for i, name in enumerate(schema.columns) if column_key(name) == column_key(column)), None)
     if position is None or not isinstance(table, Tensor):
         raise ValueError(
             f"{data.name} has no feature column {column!r}. It has: {', '.join(schema.columns) or 'none'}."
@@ -165,17 +157,20 @@ def by_column(
     text = schema.categories.get(column)
     named = {text[int(value)] if text else task_name(value): value for value in values.unique().tolist()}
     if len(named) > _MOST_TASKS:
-        raise ValueError(
-            f"Column {column!r} has {len(named):,} values, and a stream at most {_MOST_TASKS:,} tasks."
-        )
+        raise ValueError(f"Column {column!r} has {len(named):,} values, and a stream at most {_MOST_TASKS:,} tasks.")
     wanted = list(named) if order is None else [task_name(value) for value in order]
     if len(set(wanted)) < len(wanted) or not set(wanted) <= named.keys():
         raise ValueError(f"order must list distinct values from {', '.join(named)}, not {', '.join(wanted)}.")
     rest = table[:, [i for i in range(table.shape[1]) if i != position]]
-    parts = {"train": data.train.replace(inputs=rest), "test": data.test.replace(inputs=rest)}
+    train, test = data.train.replace(inputs=rest), data.test.replace(inputs=rest)
     cuts = [_Cut(name, rows=(values, named[name])) for name in wanted]
     return _assemble(
-        "by column", replace(data, **parts, schema=schema.without(column)), cuts, scenario, validation, seed
+        "by column",
+        Dataset(data.name, train, test, data.classes, schema.without(column)),
+        cuts,
+        scenario,
+        validation,
+        seed,
     )
 
 
@@ -222,9 +217,7 @@ def _class_order(data: Dataset, order: Order, seed: int) -> list[int]:
         return torch.randperm(len(data.classes), generator=torch.Generator().manual_seed(seed)).tolist()
     labels, wanted = [str(label) for label in data.classes], [str(label) for label in as_plain(list(order))]
     if len(set(wanted)) < len(wanted) or not set(wanted) <= set(labels):
-        raise ValueError(
-            f"order must list distinct labels from {', '.join(labels)}, not {', '.join(wanted)}."
-        )
+        raise ValueError(f"order must list distinct labels from {', '.join(labels)}, not {', '.join(wanted)}.")
     return [labels.index(label) for label in wanted]
 
 
@@ -234,17 +227,13 @@ def _by_class(kind: str, data: Dataset, groups: Sequence[Sequence[int]], *option
     return _assemble(kind, data, cuts, *options)
 
 
-def _assemble(
-    kind: str, data: Dataset, cuts: Sequence[_Cut], scenario: str, validation: float, seed: int
-) -> Stream:
+def _assemble(kind: str, data: Dataset, cuts: Sequence[_Cut], scenario: str, validation: float, seed: int) -> Stream:
     check_choice("scenario", scenario, SCENARIOS)
     check_number("validation", validation, zero=True, below=1)
     if not cuts:
         raise ValueError("A stream needs at least one task.")
     if cuts[0].classes is None and scenario not in ("task", "domain"):
-        raise ValueError(
-            f"Every task of a {kind} stream has the same targets, so its scenario is 'domain' or 'task'."
-        )
+        raise ValueError(f"Every task of a {kind} stream has the same targets, so its scenario is 'domain' or 'task'.")
     order = torch.randperm(len(data.train), generator=torch.Generator().manual_seed(seed))
     held = round(validation * len(order))
     parts = {"train": data.train.select(order[held:].sort().values), "test": data.test}
@@ -259,19 +248,13 @@ def _assemble(
         scored = tuple(cut.classes) if cut.classes and scenario != "class" else None
         scored = tuple(range(len(scored))) if scored and renumber else scored
         classes = (
-            tuple(data.classes[k] for k in cut.classes)
-            if data.classes and cut.classes and renumber
-            else data.classes
+            tuple(data.classes[k] for k in cut.classes) if data.classes and cut.classes and renumber else data.classes
         )
         head = number if scenario == "task" else 0
-        tasks.append(
-            Task(cut.name, **examples, head=head, scored=scored, classes=classes, schema=data.schema)
-        )
+        tasks.append(Task(cut.name, **examples, head=head, scored=scored, classes=classes, schema=data.schema))
 
     outputs = len(data.classes) if data.classes else data.train.y[0].numel()
     if renumber and cuts[0].classes:
         outputs = max(len(cut.classes or ()) for cut in cuts)
     config = {"data": data.name, "stream": kind, "tasks": [cut.name for cut in cuts], "scenario": scenario}
-    return Stream(
-        tasks, scenario, outputs, data.classes is None, config | {"validation": validation, "seed": seed}
-    )
+    return Stream(tasks, scenario, outputs, data.classes is None, config | {"validation": validation, "seed": seed})

@@ -28,9 +28,7 @@ def read_table(path: Path, wanted: Collection[str]) -> pandas.DataFrame:
         return _read_parquet(path)
     if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".gz", ".zip"):
         raise ValueError(f"{path} is not plain text. Save it as CSV or Parquet.")
-    decoded = charset_normalizer.from_path(
-        path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0
-    ).best()
+    decoded = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
     if decoded is None:
         raise ValueError(f"{path} is not text. Save it as CSV in UTF-8.")
     text = io.StringIO(unicodedata.normalize("NFC", str(decoded)), newline=None)
@@ -44,9 +42,7 @@ def read_table(path: Path, wanted: Collection[str]) -> pandas.DataFrame:
             text, sep=delimiter, header=None, names=range(width), dtype="string[pyarrow]", **options
         )
     except (csv.Error, pandas.errors.ParserError) as error:
-        raise ValueError(
-            f"{path} is not a regular table, counting from its header: {str(error).strip()}"
-        ) from None
+        raise ValueError(f"{path} is not a regular table, counting from its header: {str(error).strip()}") from None
     cells = cells.fillna("").apply(lambda column: column.str.strip())
     cells.index = pandas.RangeIndex(skipped + 1, skipped + 1 + len(cells), name="line")
     frame = _named_columns(cells[(cells != "").any(axis=1)], path)
@@ -68,9 +64,7 @@ def _find_header(lines: list[str], wanted: Collection[str], path: Path) -> tuple
     candidates = list(itertools.product(_DELIMITERS, range(len(lines))))
     if not candidates or not merit(*(best := max(candidates, key=lambda pair: merit(*pair))))[0]:
         first = next((line.strip()[:120] for line in lines if line.strip()), "")
-        raise ValueError(
-            f"{path} has no header with the column {next(iter(wanted))!r}. It starts with: {first!r}."
-        )
+        raise ValueError(f"{path} has no header with the column {next(iter(wanted))!r}. It starts with: {first!r}.")
     delimiter, number = best
     width = max(len(cells(line, delimiter)) for line in lines[number:])
     if width > MOST_COLUMNS:
@@ -85,9 +79,7 @@ def _named_columns(cells: pandas.DataFrame, path: Path) -> pandas.DataFrame:
         # A frame that was saved with its index has one such column, of row numbers.
         is_index = position == 0 and filled.str.fullmatch(r"\d+").all() and filled.is_unique
         if len(filled) and not is_index:
-            raise ValueError(
-                f"Line {filled.index[0]} of {path} has {filled.iloc[0]!r} in a column with no name."
-            )
+            raise ValueError(f"Line {filled.index[0]} of {path} has {filled.iloc[0]!r} in a column with no name.")
     return body.loc[:, (header != "").to_numpy()].set_axis(list(header[header != ""]), axis=1)
 
 

@@ -82,11 +82,7 @@ class Table:
         if len(self._marks) == 1:
             return next(iter(self._marks))
         # Only where a comma would have needed quotes is 1.234 surely a decimal.
-        return (
-            "."
-            if self.frame.attrs.get("delimiter", ",") == "," and not column.str.contains(",").any()
-            else None
-        )
+        return "." if self.frame.attrs.get("delimiter", ",") == "," and not column.str.contains(",").any() else None
 
     def features(self, left_out: Collection[object] = ()) -> tuple[Tensor, Schema]:
         """Raw inputs from all other columns, and their schema."""
@@ -124,9 +120,7 @@ class Table:
         codes = pandas.Index([value.lower() for value in known]).get_indexer(column.str.lower())
         if (codes < 0).any():
             listed = ", ".join(known[:10]).replace("{", "{{").replace("}", "}}")
-            raise cell_error(
-                column, codes < 0, f"{{cell}} is not one of the values in the training data: {listed}."
-            )
+            raise cell_error(column, codes < 0, f"{{cell}} is not one of the values in the training data: {listed}.")
         return codes
 
 

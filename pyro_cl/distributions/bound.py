@@ -28,8 +28,6 @@ def variational_bound(log_q: Tensor, log_p: Tensor, divergences: Tensor) -> Tens
         for _ in range(_ROUNDS):
             dense = (log_q[:, None] + (dense + scores).log_softmax(1)).log_softmax(0)
         # The search is slow where components overlap. Giving each p_b to its nearest q_a undoes any relabelling.
-        nearest = torch.where(
-            divergences == divergences.amin(0), log_q[:, None], _LEAST_LOG_SHARE
-        ).log_softmax(0)
+        nearest = torch.where(divergences == divergences.amin(0), log_q[:, None], _LEAST_LOG_SHARE).log_softmax(0)
     bounds = [(log_q.exp() * (log_q - (shares + scores).logsumexp(1))).sum(0) for shares in (dense, nearest)]
     return torch.minimum(*bounds)

@@ -8,13 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributions import (
-    Distribution,
-    LowRankMultivariateNormal,
-    MultivariateNormal,
-    Normal,
-    kl_divergence,
-)
+from torch.distributions import Distribution, LowRankMultivariateNormal, MultivariateNormal, Normal, kl_divergence
 
 from .bound import matched_bound, variational_bound
 from .diagonal import DiagonalNormal, summed_kl
@@ -38,7 +32,7 @@ def kl_bound(q: Distribution, p: Distribution) -> Tensor:
     0.5
     """
     shapes = {"value": value_shape(q)}
-    q, p = (d if q.support.is_discrete else unconstrained(d, shapes["value"]) for d in (q, p))
+    q, p = (unconstrained(d, shapes["value"]) for d in (q, p))
     return closed_divergence(Joint([Factor(shapes, q)]), Joint([Factor(shapes, p)]), search=True).sum()
 
 
@@ -78,10 +72,7 @@ def closed_divergence(q: Joint, p: Joint, search: bool, elementwise: bool = Fals
 
 
 def _gateless(q: Joint, p: Joint, elementwise: bool) -> Tensor:
-    terms = [
-        _factor(f, [part for part in p.factors if part.shapes.keys() & f.shapes], elementwise)
-        for f in q.factors
-    ]
+    terms = [_factor(f, [part for part in p.factors if part.shapes.keys() & f.shapes], elementwise) for f in q.factors]
     return terms[0] if len(terms) == 1 else torch.stack([term.sum() for term in terms]).sum()
 
 
@@ -93,10 +84,7 @@ def _factor(q: Factor, pieces: Sequence[Factor], elementwise: bool) -> Tensor:
         if not elementwise and isinstance(sides[0], Normal) and isinstance(sides[1], Normal):
             return summed_kl(sides[0], sides[1])
         return _divergence(*sides)
-    if (
-        isinstance(kronecker := q.distribution, KroneckerNormal)
-        and kronecker.rows is kronecker.columns is None
-    ):
+    if isinstance(kronecker := q.distribution, KroneckerNormal) and kronecker.rows is kronecker.columns is None:
         normals = [piece.distribution for name in q.shapes for piece in pieces if name in piece.shapes]
         if len(normals) == len(q.shapes) and all(isinstance(normal, Normal) for normal in normals):
             loc, variance = as_matrix([n.mean for n in normals]), as_matrix([n.variance for n in normals])

@@ -48,32 +48,25 @@ class Constrained(dist.TorchDistribution):
         super().__init__(full[:batched], full[batched:], validate_args=False)
 
     @property
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         return self.constraint
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.transform(
-            self.base.rsample(torch.Size(sample_shape)).reshape((*sample_shape, *self.base_shape))
-        )
+        return self.transform(self.base.rsample(torch.Size(sample_shape)).reshape((*sample_shape, *self.base_shape)))
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.transform(
-            self.base.sample(torch.Size(sample_shape)).reshape((*sample_shape, *self.base_shape))
-        )
+        return self.transform(self.base.sample(torch.Size(sample_shape)).reshape((*sample_shape, *self.base_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = value.expand(torch.broadcast_shapes(value.shape, self.shape()))
-        lead, batch = (
-            value.shape[: value.dim() - len(self.shape())],
-            value.shape[: value.dim() - self.event_dim],
-        )
+        lead, batch = (value.shape[: value.dim() - len(self.shape())], value.shape[: value.dim() - self.event_dim])
         free = self.transform.inv(value)
         density = self.base.log_prob(free.reshape(lead + value_shape(self.base)))
         jacobian = self.transform.log_abs_det_jacobian(free, value)
         return density.reshape(*batch, -1).sum(-1) - jacobian.reshape(*batch, -1).sum(-1)
 
     @cached_property
-    def mean(self) -> Tensor:  # type: ignore[override]
+    def mean(self) -> Tensor:
         try:
             if self.is_real:
                 return self.base.mean.reshape(self.base_shape)
@@ -82,7 +75,7 @@ class Constrained(dist.TorchDistribution):
             return seeded_draws(self).mean(0)
 
     @cached_property
-    def variance(self) -> Tensor:  # type: ignore[override]
+    def variance(self) -> Tensor:
         try:
             if self.is_real:
                 return self.base.variance.reshape(self.base_shape)
@@ -117,11 +110,7 @@ class Constrained(dist.TorchDistribution):
         self._require_elementwise()
         if isinstance(base, MixtureDistribution):
             parts = torch.stack([self._integrate(part, function) for part in base.components])
-            return (
-                (base.weights.reshape(len(parts), -1) * parts.reshape(len(parts), -1))
-                .sum(0)
-                .view(parts.shape[1:])
-            )
+            return (base.weights.reshape(len(parts), -1) * parts.reshape(len(parts), -1)).sum(0).view(parts.shape[1:])
         normal = _coordinates(base)
         if not isinstance(normal, Normal):
             raise NotImplementedError
@@ -141,9 +130,7 @@ class Constrained(dist.TorchDistribution):
 
 def constrain(base: Distribution, shape: torch.Size, support: constraints.Constraint) -> Distribution:
     """`Constrained`, or `base` itself where there is nothing to change, so that its parameters show."""
-    if not (
-        is_real(support) and value_shape(base) == shape and isinstance(base, Normal | MixtureDistribution)
-    ):
+    if not (is_real(support) and value_shape(base) == shape and isinstance(base, Normal | MixtureDistribution)):
         return Constrained(base, shape, support)
     if isinstance(base, MixtureDistribution):
         return base

@@ -23,26 +23,20 @@ def coordinate_density(distribution: Distribution, index: Any = ()) -> tuple[Ten
     """
     positions = torch.arange(value_shape(distribution).numel()).view(value_shape(distribution))
     if positions[index].numel() != 1:
-        raise ValueError(
-            f"The site has shape {tuple(positions.shape)}. Choose one coordinate of it with index=."
-        )
+        raise ValueError(f"The site has shape {tuple(positions.shape)}. Choose one coordinate of it with index=.")
     at = int(positions[index])
     base = without_events(getattr(distribution, "base", distribution))
     parts = base.components if isinstance(base, MixtureDistribution) else [base]
+    is_elementwise = getattr(distribution, "is_elementwise", True)
     is_mapped = isinstance(distribution, Constrained) and not distribution.is_real
-    if not all(isinstance(getattr(part, "whole", part), _GAUSSIANS) for part in parts) or (
-        is_mapped and not distribution.is_elementwise
-    ):  # type: ignore[attr-defined]
+    if not all(isinstance(getattr(part, "whole", part), _GAUSSIANS) for part in parts) or not is_elementwise:
         density, edges = torch.histogram(
             seeded_draws(distribution).reshape(-1, len(positions.flatten()))[:, at].cpu(), 60, density=True
         )
         return (edges[1:] + edges[:-1]) / 2, density[None]
-    weights = (
-        base.weights.reshape(len(parts), -1) if isinstance(base, MixtureDistribution) else torch.ones(1, 1)
-    )
+    weights = base.weights.reshape(len(parts), -1) if isinstance(base, MixtureDistribution) else torch.ones(1, 1)
     loc, scale = (
-        torch.stack([getattr(p, moment).flatten()[at] for p in parts])[:, None]
-        for moment in ("mean", "stddev")
+        torch.stack([getattr(p, moment).flatten()[at] for p in parts])[:, None] for moment in ("mean", "stddev")
     )
     grid = (loc + scale * torch.linspace(-4, 4, 161).to(loc)).flatten().sort().values
     density = weights[:, at % weights.shape[1], None].to(loc) * Normal(loc, scale).log_prob(grid).exp()

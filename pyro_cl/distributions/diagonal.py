@@ -17,15 +17,15 @@ class DiagonalNormal(dist.Normal):
 
     def __init__(self, loc: Tensor, scale: Tensor | None = None, variance: Tensor | None = None) -> None:
         self.loc = loc
-        vars(self).update({"scale": scale} if variance is None else {"variance": variance})
+        setattr(self, *(("scale", scale) if variance is None else ("variance", variance)))
         Distribution.__init__(self, loc.shape, validate_args=False)
 
     @lazy_property
-    def scale(self) -> Tensor:  # type: ignore[override]
+    def scale(self) -> Tensor:
         return self.variance.sqrt()
 
     @lazy_property
-    def variance(self) -> Tensor:  # type: ignore[override]
+    def variance(self) -> Tensor:
         return self.scale * self.scale
 
     @lazy_property

@@ -4,13 +4,7 @@ from functools import singledispatch
 
 import torch
 from torch import Tensor
-from torch.distributions import (
-    Distribution,
-    Independent,
-    LowRankMultivariateNormal,
-    MultivariateNormal,
-    Normal,
-)
+from torch.distributions import Distribution, Independent, LowRankMultivariateNormal, MultivariateNormal, Normal
 
 __all__ = ["balanced_draws", "balanced_noise", "is_elementwise", "value_shape", "without_events"]
 

@@ -40,10 +40,7 @@ class Factor:
         if len(self.shapes) == 1:
             return {name: value.reshape(lead + shape) for name, shape in self.shapes.items()}
         parts = value.reshape(*lead, -1).split([shape.numel() for shape in self.shapes.values()], -1)
-        return {
-            name: part.reshape(lead + self.shapes[name])
-            for name, part in zip(self.shapes, parts, strict=True)
-        }
+        return {name: part.reshape(lead + self.shapes[name]) for name, part in zip(self.shapes, parts, strict=True)}
 
     def join(self, values: Mapping[str, Tensor]) -> Tensor:
         """Undo `split` for values with one leading dimension, which may be 1 for some of them."""

@@ -28,12 +28,7 @@ class KroneckerNormal(dist.TorchDistribution):
     has_rsample = True
 
     def __init__(
-        self,
-        loc: Tensor,
-        scale: Tensor,
-        rows: Tensor | None = None,
-        columns: Tensor | None = None,
-        bias: bool = False,
+        self, loc: Tensor, scale: Tensor, rows: Tensor | None = None, columns: Tensor | None = None, bias: bool = False
     ) -> None:
         self.rotated = DiagonalNormal(loc, scale)
         self.rows, self.columns, self.bias = rows, columns, bias
@@ -98,11 +93,7 @@ class _Weight(Coordinates):
 
     def log_prob(self, value: Tensor) -> Tensor:
         whole = self.whole
-        last = (
-            whole.columns[-1]
-            if whole.columns is not None
-            else torch.eye(whole.shapes[0][1] + 1)[-1].to(value)
-        )
+        last = whole.columns[-1] if whole.columns is not None else torch.eye(whole.shapes[0][1] + 1)[-1].to(value)
         padded = torch.cat([value, value.new_zeros(*value.shape[:-1], *whole.shapes[1])], -1)
         offset = rotate(whole.unflatten(padded), whole.rows, whole.columns) - whole.rotated.loc
         precision = whole.rotated.variance.reciprocal()

@@ -6,13 +6,7 @@ from functools import singledispatch
 import pyro.distributions as dist
 import torch
 from torch import Tensor
-from torch.distributions import (
-    Distribution,
-    LowRankMultivariateNormal,
-    MultivariateNormal,
-    Normal,
-    constraints,
-)
+from torch.distributions import Distribution, LowRankMultivariateNormal, MultivariateNormal, Normal, constraints
 
 from .mixture import MixtureDistribution
 
@@ -74,6 +68,4 @@ def _(distribution: LowRankMultivariateNormal, index: Tensor) -> Distribution:
 @marginal.register
 def _(distribution: MixtureDistribution, index: Tensor) -> Distribution:
     logits = distribution.logits[:, index] if distribution.batch_shape else distribution.logits
-    return distribution.replace(
-        logits=logits, components=[marginal(c, index) for c in distribution.components]
-    )
+    return distribution.replace(logits=logits, components=[marginal(c, index) for c in distribution.components])

@@ -48,7 +48,7 @@ class MixtureDistribution(dist.TorchDistribution):
         return MixtureDistribution(**{name: getattr(self, name) for name in names} | changes)
 
     @property
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.real, self.event_dim)
 
     @lazy_property
@@ -84,9 +84,7 @@ class MixtureDistribution(dist.TorchDistribution):
         relaxed = dist.RelaxedOneHotCategorical(temperature, logits=logits, validate_args=False)
         gate = relaxed.rsample(torch.Size(sample_shape)).movedim(-1, 0).to(self.logits.dtype)
         if hard:
-            gate = torch.zeros_like(gate).scatter(0, gate.argmax(0, keepdim=True), 1.0) + (
-                gate - gate.detach()
-            )
+            gate = torch.zeros_like(gate).scatter(0, gate.argmax(0, keepdim=True), 1.0) + (gate - gate.detach())
         return gate
 
     def given(self, gate: Tensor) -> Normal:

@@ -26,9 +26,7 @@ def ridgeline(locs: Any, scales: Any, alphas: Any) -> Tensor:
     if len(locs) == 2 and alphas.dim() < 2:
         alphas = torch.stack([1 - alphas, alphas], -1)
     if alphas.shape[-1:] != locs.shape[:1]:
-        raise ValueError(
-            f"alphas must have {len(locs)} shares in its last dimension, not shape {tuple(alphas.shape)}."
-        )
+        raise ValueError(f"alphas must have {len(locs)} shares in its last dimension, not shape {tuple(alphas.shape)}.")
     precisions = scales**-2
     return torch.tensordot(alphas, precisions * locs, 1) / torch.tensordot(alphas, precisions, 1)
 
@@ -50,12 +48,8 @@ def find_modes(locs: Any, scales: Any, weights: Any = None) -> tuple[Tensor, Ten
         squares = ((points[:, None] - locs) / scales).square().sum(-1)
         return weights.to(locs).log() - scales.log().sum(-1) - squares / 2
 
-    starts = np.random.default_rng(0).dirichlet(
-        [0.3] * count, min(_MOST_STARTS, _MOST_NUMBERS // locs.numel())
-    )
-    alphas = torch.cat([torch.eye(count), torch.full((1, count), 1 / count), torch.as_tensor(starts)]).to(
-        locs
-    )
+    starts = np.random.default_rng(0).dirichlet([0.3] * count, min(_MOST_STARTS, _MOST_NUMBERS // locs.numel()))
+    alphas = torch.cat([torch.eye(count), torch.full((1, count), 1 / count), torch.as_tensor(starts)]).to(locs)
     for _ in range(_STEPS):
         alphas, before = log_joint(ridgeline(locs, scales, alphas)).softmax(-1), alphas
         if (alphas - before).abs().max() < 1e-12:
@@ -73,9 +67,7 @@ def find_modes(locs: Any, scales: Any, weights: Any = None) -> tuple[Tensor, Ten
 def _components(locs: Any, scales: Any) -> tuple[Tensor, Tensor]:
     locs, scales = (torch.as_tensor(values, dtype=torch.float64) for values in (locs, scales))
     if not locs.dim() or locs.shape != scales.shape or not (scales > 0).all():
-        raise ValueError(
-            "locs and scales must have one shape, with the components first, and scales must be positive."
-        )
+        raise ValueError("locs and scales must have one shape, with the components first, and scales must be positive.")
     return locs, scales
 
 

@@ -12,8 +12,7 @@ __all__ = ["Precision", "as_matrix", "from_matrix", "rotate", "unrotate"]
 def as_matrix(parts: Sequence[Tensor], lead: int = 0) -> Tensor:
     """A layer's weight as a matrix with a row for each output, and its bias as a last column."""
     columns = [
-        part.reshape(*part.shape[: lead + 1], -1) if part.dim() > lead else part[..., None, None]
-        for part in parts
+        part.reshape(*part.shape[: lead + 1], -1) if part.dim() > lead else part[..., None, None] for part in parts
     ]
     return columns[0] if len(columns) == 1 else torch.cat(columns, -1)
 

@@ -16,9 +16,7 @@ def sampled_divergence(q: Joint, p: Joint, particles: int, balanced: bool = Fals
     It sums over the gates where it can, sum_k pi_k E_k[log q - log p], which gives their logits a gradient.
     """
     sides = [factor.distribution for factor in q.factors + p.factors]
-    if len(q.names) == 1 and all(
-        is_elementwise(d) and value_shape(d) == value_shape(sides[0]) for d in sides
-    ):
+    if len(q.names) == 1 and all(is_elementwise(d) and value_shape(d) == value_shape(sides[0]) for d in sides):
         return _elementwise(q, sides, particles, balanced)
     branches = q.branches() if q.count_branches() <= MOST_BRANCHES else [(1.0, q.collapse(hard=True))]
     terms = []

@@ -61,9 +61,7 @@ class LogGamma(TorchDistribution):
     def expected_log_prob(self, mean: Tensor, variance: Tensor) -> Tensor:
         """E log p(u) for a Gaussian u."""
         moment = (self.power * mean + self.power**2 * variance / 2).exp()
-        normaliser = (
-            self.concentration * self.rate.log() - self.concentration.lgamma() + math.log(abs(self.power))
-        )
+        normaliser = self.concentration * self.rate.log() - self.concentration.lgamma() + math.log(abs(self.power))
         return normaliser + self.concentration * self.power * mean - self.rate * moment
 
 
@@ -85,7 +83,7 @@ def unconstrained(prior: Distribution, shape: torch.Size) -> Distribution:
     prior = without_events(prior)
     if isinstance(prior, MixtureSameFamily):
         return _as_mixture(prior, shape)
-    if is_real(prior.support) and not isinstance(prior, ExpandedDistribution | MaskedDistribution):
+    if is_real(support_of(prior)) and not isinstance(prior, ExpandedDistribution | MaskedDistribution):
         return prior
     if isinstance(prior, LogNormal):
         return Normal(prior.loc, prior.scale, validate_args=False)

@@ -25,9 +25,7 @@ def select_rows(call: Call, rows: Tensor) -> Call:
     size = count_rows(call)
 
     def cut(tensor: Tensor) -> Tensor:
-        return (
-            tensor.index_select(0, rows.to(tensor.device)) if tensor.dim() and len(tensor) == size else tensor
-        )
+        return tensor.index_select(0, rows.to(tensor.device)) if tensor.dim() and len(tensor) == size else tensor
 
     return replace_tensors((call[0], dict(call[1])), Tensor, cut)
 

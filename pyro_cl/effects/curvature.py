@@ -35,9 +35,7 @@ def model_chunk(model: Callable[..., Any], sites: Mapping[str, Site], call: Call
             model(*args, **kwargs)
         messages = [*run.others.values(), *filter(is_data, run.observations.values())]
         if len(messages) != 1:
-            raise ValueError(
-                "Curvature needs a model with one observed site, and the sites of the guide's task."
-            )
+            raise ValueError("Curvature needs a model with one observed site, and the sites of the guide's task.")
         return messages[0]["fn"]
 
     return likelihood, count_rows(call), None

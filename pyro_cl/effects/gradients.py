@@ -80,14 +80,10 @@ class ExampleGradients:
             taps = _Taps(self.values, count)
             fast = [name for names in self.blocks for name in names if name not in self.slow]
             try:
-                taps.differentiate(
-                    scores(self.values | {n: taps.stand_in(n) for n in fast}, torch.arange(count)).sum()
-                )
+                taps.differentiate(scores(self.values | {n: taps.stand_in(n) for n in fast}, torch.arange(count)).sum())
                 return taps
             except ReusedWeight as weight:
-                self.slow.update(
-                    name for names in self.blocks if set(weight.args) & set(names) for name in names
-                )
+                self.slow.update(name for names in self.blocks if set(weight.args) & set(names) for name in names)
 
     def _one_by_one(self, scores: Scores, rows: Tensor) -> dict[str, Tensor]:
         slow = {name: self.values[name] for name in self.slow}
@@ -105,12 +101,9 @@ class ExampleGradients:
         leaves = {name: value.clone().requires_grad_() for name, value in slow.items()}
         with torch.enable_grad():
             each = [
-                torch.autograd.grad(score(leaves, row), list(leaves.values()), materialize_grads=True)
-                for row in rows
+                torch.autograd.grad(score(leaves, row), list(leaves.values()), materialize_grads=True) for row in rows
             ]
-        return {
-            name: torch.stack(column) for name, column in zip(leaves, zip(*each, strict=True), strict=True)
-        }
+        return {name: torch.stack(column) for name, column in zip(leaves, zip(*each, strict=True), strict=True)}
 
 
 class _Taps(Owner):
@@ -149,18 +142,18 @@ class _Taps(Owner):
         if func not in _NORMS or (func is functional.layer_norm and args[0].dim() != 2):
             return None
         parts = [kwargs["weight"], kwargs.get("bias")]
-        # Each example gets its own copy of the affine parameters, and so its own gradient.
-        copies = [
-            v if v is None else v.expand(self.count, *v.shape).requires_grad_()
-            for v in self._claim(args[0], *parts)
-        ]
-        for part, copy in zip(parts, copies, strict=True):
+        output = func(*plain(args), **kwargs | {"weight": None, "bias": None})
+        for part, value in zip(parts, self._claim(args[0], *parts), strict=True):
+            if value is None:
+                continue
+            # Each example gets its own copy of the parameter, and so its own gradient.
+            copy = value.expand(self.count, *value.shape).requires_grad_()
             if isinstance(part, StandIn):
                 self.outputs[part.site] = copy
                 self.is_affine.add(part.site)
-        normalised = func(*plain(args), **kwargs | {"weight": None, "bias": None})
-        scale, shift = (c if c is None else c[(..., *[None] * (normalised.dim() - 2))] for c in copies)
-        return normalised * scale if shift is None else torch.addcmul(shift, normalised, scale)
+            spread = copy.view(*copy.shape, *[1] * (output.dim() - 2))
+            output = output * spread if part is parts[0] else output + spread
+        return output
 
     def differentiate(self, total: Tensor) -> None:
         if self.outputs:
@@ -172,25 +165,17 @@ class _Taps(Owner):
             return
         outputs, read = self.outputs[names[0]], self.inputs.get(names[0])
         if read is None:
-            summed = (
-                outputs if names[0] in self.is_affine else outputs.reshape(*outputs.shape[:2], -1).sum(-1)
-            )
+            summed = outputs if names[0] in self.is_affine else outputs.reshape(*outputs.shape[:2], -1).sum(-1)
             yield Gradients(as_matrix([summed], 1))
             return
         outputs = outputs.reshape(*outputs.shape[:2], -1)
         kernel, places = self.values[names[0]], outputs.shape[2]
-        step = (
-            self.count
-            if places == 1
-            else max(1, _MOST_NUMBERS // (kernel[0].numel() * max(len(kernel), places)))
-        )
+        step = self.count if places == 1 else max(1, _MOST_NUMBERS // (kernel[0].numel() * max(len(kernel), places)))
         for start in range(0, self.count, step):
             rows = slice(start, start + step)
             inputs = functional.pad(read(rows), (0, 1), value=1.0) if len(names) > 1 else read(rows)
             yield (
-                Gradients(None, outputs[rows, :, 0], inputs[:, 0])
-                if places == 1
-                else Gradients(outputs[rows] @ inputs)
+                Gradients(None, outputs[rows, :, 0], inputs[:, 0]) if places == 1 else Gradients(outputs[rows] @ inputs)
             )
 
 

@@ -19,9 +19,7 @@ def product_dtype(rows: int, weight: Tensor) -> torch.dtype:
     """
     is_wide = len(weight) >= _LEAST_OUTPUTS and rows * weight.numel() >= _LEAST_PRODUCT
     return (
-        torch.bfloat16
-        if is_wide and weight.dtype == torch.float32 and weight.is_cpu and _is_native()
-        else weight.dtype
+        torch.bfloat16 if is_wide and weight.dtype == torch.float32 and weight.is_cpu and _is_native() else weight.dtype
     )
 
 

@@ -67,7 +67,7 @@ class Member(dist.TorchDistribution):
         super().__init__(batch_shape, event_shape, validate_args=False)
 
     @property
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
+    def support(self) -> constraints.Constraint:
         return self.site.support
 
     @property
@@ -116,10 +116,8 @@ class Member(dist.TorchDistribution):
             return density.reshape(*batch, -1).sum(-1) - jacobian
         earlier = visited[: visited.index(site.name)] if site.name in visited else visited
         members = [self.offer.members[name] for name in earlier if self.offer.groups[name] is self.group]
-        given = {
-            member.site.name: member._unconstrain(self.offer.values[member.site.name]) for member in members
-        }
-        density = self._log_marginal(given | {site.name: free}) - self._log_marginal(given)
+        given = {member.site.name: member._unconstrain(self.offer.values[member.site.name]) for member in members}
+        density = free.new_zeros(len(free)) + self._log_marginal(given | {site.name: free}) - self._log_marginal(given)
         # Pyro wants a term per plate element, and scales a subsample up. Equal shares add up either way.
         share = density / site.shape[: site.batch_dims].numel()
         return share.reshape(batch[: len(batch) - site.batch_dims] + (1,) * site.batch_dims) - jacobian
@@ -147,15 +145,13 @@ class Member(dist.TorchDistribution):
             )
         positions = select(torch.arange(self.site.shape.numel()).view(self.site.shape), self.subsample)
         whole = free.new_zeros(len(free), self.site.shape.numel())
-        return whole.index_copy(1, positions.flatten().to(free.device), free.flatten(1)).view(
-            -1, *self.site.shape
-        )
+        return whole.index_copy(1, positions.flatten().to(free.device), free.flatten(1)).view(-1, *self.site.shape)
 
     def score_parts(self, value: Tensor) -> ScoreParts:
         log_prob = self.log_prob(value)
         if log_prob.requires_grad and self.group.gate and len(self.group.gate.components) > 1:
             log_prob.register_hook(self._refuse_gradient)
-        return ScoreParts(log_prob=log_prob, score_function=0, entropy_term=log_prob)
+        return ScoreParts(log_prob=log_prob, score_function=0, entropy_term=log_prob)  # type: ignore[arg-type]
 
     def _refuse_gradient(self, _: Tensor) -> None:
         raise ValueError(

@@ -39,21 +39,15 @@ class Particles:
             except ReusedWeight as weight:
                 self.reused.update(weight.args)
 
-    def _map(
-        self, run: Run, joint: Joint, sites: Mapping[str, Site], count: int, balanced: bool
-    ) -> tuple[Tensor, ...]:
+    def _map(self, run: Run, joint: Joint, sites: Mapping[str, Site], count: int, balanced: bool) -> tuple[Tensor, ...]:
         def is_deferred(name: str) -> bool:
             return self.fast and sites[name].layer is not None and name not in self.reused
 
-        deferred = [
-            factor for factor in joint.factors if can_defer(factor) and all(map(is_deferred, factor.shapes))
-        ]
+        deferred = [factor for factor in joint.factors if can_defer(factor) and all(map(is_deferred, factor.shapes))]
         draws = Joint(factor for factor in joint.factors if factor not in deferred).sample(count, balanced)
 
         def particle(values: dict[str, Tensor], _: Tensor | None = None) -> tuple[Tensor, ...]:
-            return run(
-                values | {k: v for factor in deferred for k, v in defer(factor, self.training).items()}
-            )
+            return run(values | {k: v for factor in deferred for k, v in defer(factor, self.training).items()})
 
         def loop(count: int) -> tuple[Tensor, ...]:
             results = [particle({name: draw[i] for name, draw in draws.items()}) for i in range(count)]

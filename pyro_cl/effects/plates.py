@@ -52,9 +52,7 @@ class SiteHandler(Messenger):
         """Which part of `site` the statement asks for. Refuses a statement of another shape."""
         offset = len(site.shape) - site.batch_dims
         frames = [frame for frame in msg["cond_indep_stack"] if frame.vectorized]
-        subsample = [
-            (f.dim - offset, index) for f in frames if (index := self.indices.get(f.name)) is not None
-        ]
+        subsample = [(f.dim - offset, index) for f in frames if (index := self.indices.get(f.name)) is not None]
         asked, known = self.full_shape(msg), Size(site.transform.forward_shape(site.shape))
         # A vectorised parent gives its child's prior extra dimensions on the left.
         if asked[len(asked) - len(known) :] != known:

@@ -96,9 +96,7 @@ class Posterior(Mapping[str, Distribution]):
             inverse = site.transform.inv(value)
             lead = inverse.shape[: inverse.dim() - len(site.shape)]
             free[name] = inverse.reshape(-1, *site.shape)
-            jacobian = jacobian + site.transform.log_abs_det_jacobian(inverse, value).reshape(*lead, -1).sum(
-                -1
-            )
+            jacobian = jacobian + site.transform.log_abs_det_jacobian(inverse, value).reshape(*lead, -1).sum(-1)
         return self.joint.over(free).log_prob(free).reshape(jacobian.shape) - jacobian
 
     def quantiles(self, probabilities: Sequence[float]) -> dict[str, Tensor]:
@@ -119,9 +117,7 @@ class Posterior(Mapping[str, Distribution]):
         for name, marginal in self.items():
             mean, stddev = marginal.mean.cpu(), marginal.stddev.cpu()
             if mean.numel() > most_rows:
-                rows[f"{name} (average of {mean.numel():,})"] = [mean.mean().item(), stddev.mean().item()] + [
-                    None
-                ] * 3
+                rows[f"{name} (average of {mean.numel():,})"] = [mean.mean().item(), stddev.mean().item()] + [None] * 3
                 continue
             table = torch.cat([mean[None], stddev[None], quantiles(marginal, levels).cpu()])
             for index in np.ndindex(*mean.shape):

@@ -81,11 +81,9 @@ class _Replace(SiteHandler):
             return
         if len(new.event_shape) < old.event_dim:
             new = new.expand(old.shape()[: len(old.shape()) - len(new.event_shape)])
-            new = new.to_event(old.event_dim - len(new.event_shape))  # type: ignore[attr-defined]
+            new = new.to_event(old.event_dim - len(new.event_shape))
         if new.event_shape != old.event_shape:
-            raise ValueError(
-                f"Site {msg['name']!r} has event shape {old.event_shape}, not {new.event_shape}."
-            )
+            raise ValueError(f"Site {msg['name']!r} has event shape {old.event_shape}, not {new.event_shape}.")
         msg["fn"] = new.expand(old.batch_shape)
 
     def check(self) -> None:

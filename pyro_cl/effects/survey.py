@@ -84,9 +84,7 @@ class Survey(SiteHandler):
         support = _support(name, prior)
         shape = torch.Size(biject_to(support).inverse_shape(self.full_shape(msg)))
         plates = tuple(frame.name for frame in msg["cond_indep_stack"])
-        site = self.sites[name] = Site(
-            name, shape, support, len(prior.batch_shape), plates, hint and hint.layer
-        )
+        site = self.sites[name] = Site(name, shape, support, len(prior.batch_shape), plates, hint and hint.layer)
         if isinstance(prior, Member) and isinstance(prior.offer, Carry):
             self.carry = prior.offer
             self.carried.add(name)
@@ -111,12 +109,8 @@ def survey(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Su
         if not found.observations and (advice := _missing_data(model, args, kwargs)):
             raise ValueError(f"The model observes nothing, so its data would be fitted as latents.{advice}")
         if not found.sites:
-            raise ValueError(
-                "The model has no latent sites. A plain nn.Module needs cl.BayesianNet around it."
-            )
-        open_priors = {
-            n for n, start in found.starts.items() if not start.is_weight and n not in found.carried
-        }
+            raise ValueError("The model has no latent sites. A plain nn.Module needs cl.BayesianNet around it.")
+        open_priors = {n for n, start in found.starts.items() if not start.is_weight and n not in found.carried}
         if open_priors and len(found.sites) > 1:
             found.dependent = _dependent(model, args, kwargs, found, open_priors)
     found.subsamples = any(index is not None for index in found.indices.values())
@@ -146,17 +140,13 @@ def _support(name: str, prior: Distribution) -> constraints.Constraint:
     try:
         biject_to(support)
     except NotImplementedError:
-        raise ValueError(
-            f"Site {name!r} has the support {support}, which has no map to the real line."
-        ) from None
+        raise ValueError(f"Site {name!r} has the support {support}, which has no map to the real line.") from None
     return support
 
 
 def _missing_data(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     inner = inspect.unwrap(model)
-    arguments = inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner).bind(
-        *args, **kwargs
-    )
+    arguments = inspect.signature(inner.forward if isinstance(inner, nn.Module) else inner).bind(*args, **kwargs)
     arguments.apply_defaults()
     unset = [name for name, value in arguments.arguments.items() if value is None]
     return f" Its argument {unset[0]!r} is None: if that is the data, pass it." if unset else ""
@@ -175,9 +165,7 @@ def _prior_start(prior: Distribution, site: Site) -> Start:
     spread = 1.5 * (draws - median).abs().median(0).values
     usable = median.isfinite() & (spread < _VAGUE if not site.is_real else spread.isfinite())
     loc = torch.where(usable & (median.abs() > spread), median, 0.0)
-    return Start(
-        loc.expand(site.shape).clone(), torch.where(usable, spread.clamp(max=_VAGUE), 1.0).expand(site.shape)
-    )
+    return Start(loc.expand(site.shape).clone(), torch.where(usable, spread.clamp(max=_VAGUE), 1.0).expand(site.shape))
 
 
 def _carried_start(prior: Member, is_weight: bool) -> Start:
@@ -222,27 +210,14 @@ def _dependent(
 ) -> set[str]:
     def scores(shifts: Mapping[str, Tensor]) -> dict[str, Tensor]:
         probe = _Probe(found, shifts, names)
-        with (
-            torch.random.fork_rng(devices=[]),
-            pyro.validation_enabled(False),
-            probe,
-        ):  # the same subsample each time
+        with torch.random.fork_rng(devices=[]), pyro.validation_enabled(False), probe:  # the same subsample each time
             model(*args, **kwargs)
         return probe.scores
 
     draws = [
-        {
-            name: 2 * start.spread.clamp(max=1.0) * torch.randn_like(start.loc)
-            for name, start in found.starts.items()
-        }
+        {name: 2 * start.spread.clamp(max=1.0) * torch.randn_like(start.loc) for name, start in found.starts.items()}
         for _ in range(_PROBES)
     ]
     unmoved = scores({})
-    moved = [
-        scores({name: sign * shift for name, shift in draw.items()}) for draw in draws for sign in (1, -1)
-    ]
-    return {
-        name
-        for name in unmoved
-        if any(name not in m or not torch.equal(m[name], unmoved[name]) for m in moved)
-    }
+    moved = [scores({name: sign * shift for name, shift in draw.items()}) for draw in draws for sign in (1, -1)]
+    return {name for name in unmoved if any(name not in m or not torch.equal(m[name], unmoved[name]) for m in moved)}

@@ -66,17 +66,14 @@ class BoundELBO(ELBO):
         draws = [foreign_terms(model, guide, args, kwargs, self.closed) for _ in range(self.num_particles)]
         names = {name: None for draw in draws for name in draw.divergences}
         kls = {
-            n: torch.stack([d.divergences[n] for d in draws if n in d.divergences]).sum() / len(draws)
-            for n in names
+            n: torch.stack([d.divergences[n] for d in draws if n in d.divergences]).sum() / len(draws) for n in names
         }
         log_likelihood = torch.stack([draw.log_likelihood for draw in draws]).mean()
         return replace(draws[0], log_likelihood=log_likelihood, divergences=kls, kl_weight=self.kl_weight)
 
     def _own(self, model: Model, guide: Guide, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Terms:
         q = guide.joint()
-        particle = _Particle(
-            lambda: model(*args, **kwargs), guide, q, torch.float64 if self.balanced else None
-        )
+        particle = _Particle(lambda: model(*args, **kwargs), guide, q, torch.float64 if self.balanced else None)
         branches = []
         for weight, branch, count in self._branches(q, hard=bool(guide.dependent) or guide.subsamples):
             columns = self.particles.map(particle, branch, guide.sites, count, self.balanced)
@@ -87,11 +84,7 @@ class BoundELBO(ELBO):
         kls = {name: in_run.pop(name) for name in particle.complete}
         sampled = list(kls)
         rest = q.over(set(q.names) - kls.keys()) if kls else q
-        options: dict[str, Any] = {
-            "closed": self.closed,
-            "particles": self.num_particles,
-            "balanced": self.balanced,
-        }
+        options: dict[str, Any] = {"closed": self.closed, "particles": self.num_particles, "balanced": self.balanced}
         for names, term, is_sampled in divergences(rest, particle.run, set(particle.scored), **options):
             kls[" + ".join(names)] = sum((in_run[name] for name in names if name in in_run), term)
             sampled += names if is_sampled else []

@@ -51,11 +51,7 @@ def _prior(q: Joint, run: Substitution, in_run: set[str]) -> Joint:
         elif name not in in_run:
             factors.append(Factor({name: site.shape}, unconstrained(prior, site.shape)))
     for offer in offers.values():
-        own = {
-            n
-            for n in q.names
-            if n not in run.latents or getattr(run.latents[n]["fn"], "offer", None) is offer
-        }
+        own = {n for n in q.names if n not in run.latents or getattr(run.latents[n]["fn"], "offer", None) is offer}
         factors += offer.joint.over(own).factors
     return Joint(factors)
 

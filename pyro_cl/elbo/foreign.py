@@ -18,9 +18,7 @@ from .terms import Terms
 __all__ = ["foreign_terms"]
 
 
-def foreign_terms(
-    model: Model, guide: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any], closed: bool
-) -> Terms:
+def foreign_terms(model: Model, guide: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any], closed: bool) -> Terms:
     """One particle. With `closed`, the guide's sites must be independent, as for `TraceMeanField_ELBO`."""
     guide_trace = poutine.trace(guide).get_trace(*args, **kwargs)
     model_trace = poutine.trace(poutine.replay(model, guide_trace)).get_trace(*args, **kwargs)

@@ -40,8 +40,4 @@ class Terms:
     def blame(self) -> str:
         """Which term is not finite."""
         broken = [name for name, term in self.divergences.items() if not term.isfinite()]
-        return (
-            f"the KL of site {broken[0]!r}"
-            if broken
-            else f"the likelihood of site {', '.join(self.observed)!r}"
-        )
+        return f"the KL of site {broken[0]!r}" if broken else f"the likelihood of site {', '.join(self.observed)!r}"

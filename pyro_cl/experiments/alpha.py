@@ -17,10 +17,7 @@ __all__ = ["alpha_curve"]
 
 
 def alpha_curve(
-    learner: Learner,
-    tasks: Iterable[Task],
-    alphas: Iterable[float] | None = None,
-    score_on: str = "validation",
+    learner: Learner, tasks: Iterable[Task], alphas: Iterable[float] | None = None, score_on: str = "validation"
 ) -> "pandas.DataFrame":
     """Accuracy and NLL of each task at each alpha, with no retraining.
 

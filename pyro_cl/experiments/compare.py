@@ -92,13 +92,11 @@ def compare(
             [(n, i) for n, own in candidates.items() if len(own) > 1 for i in range(len(own))], "validation"
         )
         chosen = {
-            name: max(range(len(own)), key=lambda i: _merit(tried.get((name, i))))
-            for name, own in candidates.items()
-        }  # noqa: B023
+            name: max(range(len(own)), key=lambda i: _merit(tried.get((name, i)))) for name, own in candidates.items()
+        }
         tested = runner.outcomes(list(chosen.items()), "test")
         selection = [
-            Candidate(name, described[name][i], outcomes, i == chosen[name])
-            for (name, i), outcomes in tried.items()
+            Candidate(name, described[name][i], outcomes, i == chosen[name]) for (name, i), outcomes in tried.items()
         ]
         report = Report({name: outcomes for (name, _), outcomes in tested.items()}, selection, baseline)
         if folder:
@@ -133,9 +131,7 @@ class _Runner:
     client: Any
     progress: bool
 
-    def outcomes(
-        self, keys: Sequence[tuple[str, int]], score_on: str
-    ) -> dict[tuple[str, int], dict[int, Outcome]]:
+    def outcomes(self, keys: Sequence[tuple[str, int]], score_on: str) -> dict[tuple[str, int], dict[int, Outcome]]:
         """For each name and candidate's number, the outcome of each seed. Those on disk are not run again."""
         jobs = {key: [self._job(*key, seed, score_on) for seed in self.seeds] for key in keys}
         every = [job for own in jobs.values() for job in own]
@@ -156,6 +152,4 @@ class _Runner:
     def _job(self, name: str, number: int, seed: int, score_on: str) -> Job:
         # A user's name never becomes a path.
         place = f"method-{list(self.candidates).index(name)}-setting-{number}-seed-{seed}-{score_on}"
-        return Job(
-            self.candidates[name][number], seed, score_on, self.folder and self.folder / "runs" / place
-        )
+        return Job(self.candidates[name][number], seed, score_on, self.folder and self.folder / "runs" / place)

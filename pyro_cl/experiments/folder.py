@@ -25,17 +25,13 @@ def claimed(folder: Path, experiment: Mapping[str, Any], outputs: list[str]) -> 
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
     except filelock.Timeout:
-        raise ValueError(
-            f"Another process is writing to {folder}. Wait for it, or choose another folder."
-        ) from None
+        raise ValueError(f"Another process is writing to {folder}. Wait for it, or choose another folder.") from None
     with lock:
         wanted = json.loads(json.dumps(experiment))
         if (folder / _CLAIM).exists():
             _check_same(folder, wanted)
         elif taken := [name for name in outputs if (folder / name).exists()]:
-            raise ValueError(
-                f"{folder} already holds a {taken[0]} from something else. Choose another folder."
-            )
+            raise ValueError(f"{folder} already holds a {taken[0]} from something else. Choose another folder.")
         else:
             write_atomically(folder / _CLAIM, json.dumps(wanted, indent=1).encode())
         for leftover in folder.glob(".partial-*"):  # from a process that was killed while writing

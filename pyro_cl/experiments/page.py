@@ -22,6 +22,13 @@ th, td { border: 0; border-bottom: 1px solid #ddd; padding: .3rem .6rem; text-al
 tbody th, .text td, .text th { text-align: left; white-space: normal; }
 img { width: 25rem; max-width: 100%; } img.wide { width: 40rem; } pre { overflow-x: auto; }
 """
+_PAGE = """<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>Comparison of methods</title><style>{style}</style></head>
+<body>
+{body}
+</body></html>
+"""
 
 
 def png(draw: Callable[[Any], Any], size: tuple[float, float] = (6.4, 4.2)) -> bytes:
@@ -38,10 +45,9 @@ def page(report: Report) -> str:
     if firsts:
         some = next(iter(firsts.values()))
         stream, unit = some.config["stream"], "R²" if some.bins is None else "accuracy"
-        about = f"{stream.get('data', 'Your data')}, {stream.get('stream', 'own')} stream of {len(some.tasks)} tasks: {some.scenario}."
-        parts += [
-            f"<p>{escape(about)} Figures are means over seeds with 95% intervals, and acc is {unit}.</p>"
-        ]
+        source = f"{stream.get('data', 'Your data')}, {stream.get('stream', 'own')} stream"
+        about = f"{source} of {len(some.tasks)} tasks: {some.scenario}."
+        parts += [f"<p>{escape(about)} Figures are means over seeds with 95% intervals, and acc is {unit}.</p>"]
         parts += [_table(report.table()), _image(report.plot, "Mean score over the tasks so far", wide=True)]
     if len(firsts) > 1:
         parts += [f"<h2>Paired differences from {escape(report.baseline)}</h2>", _table(report.differences())]
@@ -53,12 +59,7 @@ def page(report: Report) -> str:
     if len(report.failures):
         parts += ["<h2>Runs that failed</h2>", report.failures.to_html(index=False, classes="text")]
     parts += [_section(name, result) for name, result in firsts.items()]
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Comparison of methods</title>'
-    return (
-        f'<!DOCTYPE html>\n<html lang="en"><head>{head}<style>{_STYLE}</style></head><body>\n'
-        + "\n".join(parts)
-        + "\n</body></html>\n"
-    )
+    return _PAGE.format(style=_STYLE, body="\n".join(parts))
 
 
 def _section(name: str, result: Result) -> str:

@@ -29,15 +29,7 @@ def accuracy(outcome: "Result | Report", ax: Axes | None = None) -> Axes:
         results, steps = [outcome], np.arange(1, len(outcome.tasks) + 1)
         for i, name in enumerate(outcome.tasks):
             label = _text(name) if len(steps) <= _MOST_NAMED_TASKS else None
-            ax.plot(
-                steps[i:],
-                outcome.accuracy_matrix[i:, i],
-                "o-",
-                linewidth=1,
-                markersize=3,
-                alpha=0.8,
-                label=label,
-            )
+            ax.plot(steps[i:], outcome.accuracy_matrix[i:, i], "o-", linewidth=1, markersize=3, alpha=0.8, label=label)
         ax.plot(steps, _so_far(outcome), "k-", linewidth=2.5, label="mean so far")
     else:
         import pandas
@@ -50,12 +42,7 @@ def accuracy(outcome: "Result | Report", ax: Axes | None = None) -> Axes:
             steps, mean, half = np.arange(1, curves.shape[1] + 1), curves.mean(), half_width(curves)
             (line,) = ax.plot(steps, mean, "o-", markersize=4, label=_text(name))
             ax.fill_between(
-                steps,
-                mean - half,
-                np.minimum(mean + half, 1),
-                color=line.get_color(),
-                alpha=0.15,
-                linewidth=0,
+                steps, mean - half, np.minimum(mean + half, 1), color=line.get_color(), alpha=0.15, linewidth=0
             )
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if results:
@@ -86,11 +73,7 @@ def elbo(source: Result | Learner, ax: Axes | None = None) -> Axes:
     """The loss per example over the steps of every task and, for a Bayesian method, its two terms."""
     ax = _axes(ax)
     logs = source.logs if isinstance(source, Result) else [record["log"] for record in source.history]
-    terms = {
-        "loss": ("loss", 1),
-        "log_likelihood": ("negative log likelihood", -1),
-        "kl": ("KL, unweighted", 1),
-    }
+    terms = {"loss": ("loss", 1), "log_likelihood": ("negative log likelihood", -1), "kl": ("KL, unweighted", 1)}
     for number, log in enumerate(logs):
         for colour, (key, (label, sign)) in enumerate(terms.items()):
             if log and key in log[0]:
@@ -98,12 +81,9 @@ def elbo(source: Result | Learner, ax: Axes | None = None) -> Axes:
                     [number + row["step"] / log[-1]["step"] for row in log],
                     [sign * row[key] for row in log],
                 )
-                ax.plot(
-                    places, values, ".-", markersize=2, color=f"C{colour}", label=None if number else label
-                )
-    ax.set_yscale("symlog", linthresh=1e-3) if any(
-        min(line.get_ydata()) <= 0 for line in ax.lines
-    ) else ax.set_yscale("log")  # type: ignore[arg-type]
+                ax.plot(places, values, ".-", markersize=2, color=f"C{colour}", label=None if number else label)
+    is_positive = all(np.min(np.asarray(line.get_ydata())) > 0 for line in ax.lines)
+    ax.set_yscale("log" if is_positive else "symlog")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="tasks learned", ylabel="nats per example")
     if ax.lines:
@@ -123,9 +103,7 @@ def reliability(result: Result, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def site(
-    posteriors: Posterior | Iterable[Posterior], name: str, index: Any = (), ax: Axes | None = None
-) -> Axes:
+def site(posteriors: Posterior | Iterable[Posterior], name: str, index: Any = (), ax: Axes | None = None) -> Axes:
     """The density of one coordinate of a site after each task. A mixture's weighted components are dotted."""
     import matplotlib
 
@@ -138,10 +116,7 @@ def site(
             ax.plot(values, parts.sum(0), color=colour, label=f"after task {number}")
             for part in parts if len(parts) > 1 else []:
                 ax.plot(values, part, ":", color=colour, linewidth=1)
-    ax.set(
-        xlabel=_text(name + (str(list(np.atleast_1d(index).tolist())) if index != () else "")),
-        ylabel="density",
-    )
+    ax.set(xlabel=_text(name + (str(list(np.atleast_1d(index).tolist())) if index != () else "")), ylabel="density")
     ax.legend(frameon=False, fontsize="small")
     return ax
 
@@ -150,9 +125,7 @@ def bands(x: Any, prediction: Any, ax: Axes | None = None, intervals: Sequence[f
     """A regression's predictive mean and central intervals along the one input `x`."""
     places = as_tensor(x, "x").flatten().cpu()
     if not hasattr(prediction, "interval") or prediction.mean.numel() != len(places):
-        raise ValueError(
-            "bands needs a regression's prediction of one target, and one number of x for each row."
-        )
+        raise ValueError("bands needs a regression's prediction of one target, and one number of x for each row.")
     ax, order = _axes(ax), places.argsort()
     for probability in sorted(intervals, reverse=True):
         low, high = (end.flatten().cpu()[order] for end in prediction.interval(probability))
@@ -170,9 +143,7 @@ def bands(x: Any, prediction: Any, ax: Axes | None = None, intervals: Sequence[f
     return ax
 
 
-def alpha(
-    learner: Learner, tasks: Any, ax: Axes | None = None, metric: str = "accuracy", **options: Any
-) -> Axes:
+def alpha(learner: Learner, tasks: Any, ax: Axes | None = None, metric: str = "accuracy", **options: Any) -> Axes:
     """Each task's "accuracy" or "nll" as IMM's merge moves towards the newest network. See `alpha_curve`."""
     ax, curve = _axes(ax), alpha_curve(learner, tasks, **options)
     if metric not in ("accuracy", "nll"):

@@ -50,19 +50,10 @@ class Report:
         candidates: Sequence[Candidate] = (),
         baseline: str | None = None,
     ) -> None:
-        self.results = {
-            n: {s: o for s, o in own.items() if isinstance(o, Result)} for n, own in outcomes.items()
-        }
+        self.results = {n: {s: o for s, o in own.items() if isinstance(o, Result)} for n, own in outcomes.items()}
         self.candidates, self.baseline = candidates, baseline or next(iter(outcomes))
-        every = [(c.name, "validation", c.outcomes) for c in candidates] + [
-            (n, "test", o) for n, o in outcomes.items()
-        ]
-        failed = [
-            (name, seed, part, o)
-            for name, part, own in every
-            for seed, o in own.items()
-            if isinstance(o, str)
-        ]
+        every = [(c.name, "validation", c.outcomes) for c in candidates] + [(n, "test", o) for n, o in outcomes.items()]
+        failed = [(name, seed, part, o) for name, part, own in every for seed, o in own.items() if isinstance(o, str)]
         self.failures = pandas.DataFrame(failed, columns=["method", "seed", "scored_on", "error"])
 
     def runs(self) -> pandas.DataFrame:
@@ -87,9 +78,7 @@ class Report:
         check_choice("baseline", baseline, self.results)
         runs = self.runs().set_index("seed")
         own = {name: runs[runs["method"] == name].drop(columns="method") for name in self.results}
-        gaps = {
-            name: (rows - own[baseline]).dropna(how="all") for name, rows in own.items() if name != baseline
-        }
+        gaps = {name: (rows - own[baseline]).dropna(how="all") for name, rows in own.items() if name != baseline}
         return _summarise(gaps, confidence)
 
     def selection(self) -> pandas.DataFrame:
@@ -97,14 +86,10 @@ class Report:
         rows = []
         for candidate in self.candidates:
             rivals = [_flat(other.settings) for other in self.candidates if other.name == candidate.name]
-            varying = {
-                k: v for k, v in _flat(candidate.settings).items() if any(r.get(k) != v for r in rivals)
-            }
+            varying = {k: v for k, v in _flat(candidate.settings).items() if any(r.get(k) != v for r in rivals)}
             scores = [outcome.acc for outcome in candidate.outcomes.values() if isinstance(outcome, Result)]
             mean = sum(scores) / len(scores) if scores else math.nan
-            rows.append(
-                (candidate.name, ", ".join(f"{k}={v}" for k, v in varying.items()), mean, candidate.is_chosen)
-            )
+            rows.append((candidate.name, ", ".join(f"{k}={v}" for k, v in varying.items()), mean, candidate.is_chosen))
         return pandas.DataFrame(rows, columns=["method", "settings", "validation_acc", "chosen"])
 
     def plot(self, ax: Any = None) -> Any:
@@ -133,9 +118,7 @@ class Report:
         return readable(self.table()).to_string() + failures
 
     def _repr_html_(self) -> str:
-        return readable(self.table()).to_html() + (
-            self.failures.to_html(index=False) if len(self.failures) else ""
-        )
+        return readable(self.table()).to_html() + (self.failures.to_html(index=False) if len(self.failures) else "")
 
 
 def readable(table: pandas.DataFrame) -> pandas.DataFrame:
@@ -143,9 +126,7 @@ def readable(table: pandas.DataFrame) -> pandas.DataFrame:
 
     def cell(mean: float, half: float, digits: int) -> str:
         return (
-            ""
-            if math.isnan(mean)
-            else f"{mean:,.{digits}f}" + ("" if math.isnan(half) else f" ± {half:,.{digits}f}")
+            "" if math.isnan(mean) else f"{mean:,.{digits}f}" + ("" if math.isnan(half) else f" ± {half:,.{digits}f}")
         )
 
     text = table[["seeds"]].astype(str)
@@ -170,7 +151,5 @@ def _summarise(groups: Mapping[str, pandas.DataFrame], confidence: float) -> pan
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    parts = [
-        _flat(v, f"{prefix}{k}.") if isinstance(v, dict) else {prefix + k: v} for k, v in settings.items()
-    ]
+    parts = [_flat(v, f"{prefix}{k}.") if isinstance(v, dict) else {prefix + k: v} for k, v in settings.items()]
     return {key: value for part in parts for key, value in part.items()}

@@ -106,7 +106,8 @@ class Result:
             raise ValueError(f"{path} is not a result that this pyro-cl can read: {error}.") from error
         for name in ("accuracy_matrix", "untrained", "bins"):
             values[name] = None if values[name] is None else np.array(values[name], dtype=float)
-        return cls(**values | {"nll": math.inf if values["nll"] is None else values["nll"]})
+        values["nll"] = math.inf if values["nll"] is None else values["nll"]
+        return cls(**values)
 
     def __repr__(self) -> str:
         figures = ", ".join(f"{name} {value:.4f}" for name, value in self.metrics().items())

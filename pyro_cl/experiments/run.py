@@ -53,11 +53,7 @@ def run(
     check_run(model, method, stream, score_on)
     check_count("draws", draws)
     learner = Learner(model, method, seed, device=device, progress=progress)
-    config = describe_run(model, method, stream) | {
-        "seed": learner.seed,
-        "score_on": score_on,
-        "draws": draws,
-    }
+    config = describe_run(model, method, stream) | {"seed": learner.seed, "score_on": score_on, "draws": draws}
     if out is None:
         return _learn(learner, stream, config, None, None)
     folder = Path(out)
@@ -77,9 +73,7 @@ def run(
 
 
 def describe_run(model: Any, method: Method, stream: Stream) -> dict[str, Any]:
-    described = (
-        model.describe() if isinstance(model, BayesianNet) else as_plain(getattr(model, "func", model))
-    )
+    described = model.describe() if isinstance(model, BayesianNet) else as_plain(getattr(model, "func", model))
     return {"model": described, "method": method.describe(), "stream": as_plain(stream.config)}
 
 
@@ -101,12 +95,7 @@ def check_run(model: Any, method: Method, stream: Stream, score_on: str) -> None
         )
     for task in stream if isinstance(model, BayesianNet) else []:
         for examples in (task.train, getattr(task, score_on)):
-            check_data(
-                model.network,
-                Encoding(task.schema).inputs(examples.batch(slice(2))[0]),
-                examples.y,
-                task.head,
-            )
+            check_data(model.network, Encoding(task.schema).inputs(examples.batch(slice(2))[0]), examples.y, task.head)
 
 
 def _learn(
@@ -121,9 +110,7 @@ def _learn(
     if record is None:
         is_network = isinstance(learner.model, BayesianNet)
         untrained = (
-            [s.accuracy for s in scores(learner.primed(stream[0]))]
-            if is_network
-            else [float("nan")] * len(stream)
+            [s.accuracy for s in scores(learner.primed(stream[0]))] if is_network else [float("nan")] * len(stream)
         )
         record = {"untrained": untrained, "rows": [], "seconds": 0.0}
     clock -= record["seconds"]

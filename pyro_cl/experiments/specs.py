@@ -31,15 +31,7 @@ from ..models.mlp import MLP
 from ..models.net import BayesianNet
 from ..settings import Settings, check_choice
 
-__all__ = [
-    "DATA_KEYS",
-    "MODEL_KEYS",
-    "STREAM_KEYS",
-    "build_method",
-    "build_model",
-    "settings_of",
-    "stream_builder",
-]
+__all__ = ["DATA_KEYS", "MODEL_KEYS", "STREAM_KEYS", "build_method", "build_model", "settings_of", "stream_builder"]
 
 _METHODS = {cls.__name__.lower(): cls for cls in (VCL, UCB, Finetune, EWC, LwF, IMM, Bagging, Joint)}
 _SCALES = {"full": FullScale, "low-rank": LowRankScale, "neural": NeuralScale}
@@ -63,9 +55,7 @@ def stream_builder(spec: Mapping[str, Any]) -> Callable[[int], Stream]:
     kind = options.pop("stream", "by-column" if "column" in options else "split").replace("_", "-")
     check_choice("stream", kind, _STREAMS)
     if kind == "by-column" and "column" not in options:
-        raise ValueError(
-            "A by-column stream needs the name of the column that gives each row's task (--column)."
-        )
+        raise ValueError("A by-column stream needs the name of the column that gives each row's task (--column).")
     make = getattr(streams, kind.replace("-", "_"))
     loading = {key: options.pop(key) for key in DATA_KEYS if key in options}
     _refuse(options.keys() - inspect.signature(make).parameters.keys(), f"a {kind} stream")
@@ -106,15 +96,11 @@ def settings_of(spec: Mapping[str, Any]) -> set[str]:
 def _method(options: dict[str, Any]) -> Method:
     """Removes the options that it uses."""
     coreset = {
-        name: options.pop(key)
-        for name, key in (("size", "coreset"), ("selection", "selection"))
-        if key in options
+        name: options.pop(key) for name, key in (("size", "coreset"), ("selection", "selection")) if key in options
     }
     name = options.pop("method", "vcl")
     kind = _find("method", name, _METHODS)
-    family = (
-        {"family": _family(options.pop("guide", "mixture"), options)} if "family" in _fields(kind) else {}
-    )
+    family = {"family": _family(options.pop("guide", "mixture"), options)} if "family" in _fields(kind) else {}
     method = _make(kind, options, **family)
     if not isinstance(method, Method):
         raise ValueError(f"{name} is no method: it must be a subclass of cl.Method.")
@@ -142,10 +128,7 @@ def _fields(kind: Any) -> list[str]:
 def _make(kind: Any, options: dict[str, Any], **parts: Any) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, Settings)):
         return kind
-    return kind(
-        **{name: options.pop(name) for name in _fields(kind) if name in options and name not in parts},
-        **parts,
-    )
+    return kind(**{name: options.pop(name) for name in _fields(kind) if name in options and name not in parts}, **parts)
 
 
 def _find(what: str, name: str, known: Mapping[str, Any]) -> Any:

@@ -24,11 +24,7 @@ def read_sweep(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     stream = sweep.get("stream")
-    if (
-        isinstance(stream, dict)
-        and isinstance(stream.get("data"), str)
-        and (path.parent / stream["data"]).exists()
-    ):
+    if isinstance(stream, dict) and isinstance(stream.get("data"), str) and (path.parent / stream["data"]).exists():
         stream["data"] = str(path.parent / stream["data"]) if stream["data"] not in NAMED else stream["data"]
     return sweep
 
@@ -38,12 +34,8 @@ def run_sweep(sweep: Mapping[str, Any], **options: Any) -> Report:
     if unknown := sweep.keys() - {*_TABLES, *_OPTIONS}:
         raise ValueError(f"A sweep has no key {min(unknown)!r}. It takes {', '.join(_TABLES + _OPTIONS)}.")
     tables = [sweep.get(name, {}) for name in _TABLES]
-    if not all(isinstance(table, dict) for table in tables) or not all(
-        isinstance(m, dict) for m in tables[2].values()
-    ):
-        raise ValueError(
-            "In a sweep, stream and model are tables, and methods holds a table for each method."
-        )
+    if not all(isinstance(table, dict) for table in tables) or not all(isinstance(m, dict) for m in tables[2].values()):
+        raise ValueError("In a sweep, stream and model are tables, and methods holds a table for each method.")
     methods = {name: _candidates(spec) for name, spec in tables[2].items()}
     has_grid = any(len(candidates) > 1 for candidates in methods.values())
     streams = stream_builder(({"validation": 0.1} if has_grid else {}) | tables[0])
@@ -55,10 +47,5 @@ def _candidates(spec: Mapping[str, Any]) -> list[Any]:
     fixed = dict(spec)
     axes = fixed.pop("grid", {})
     if not isinstance(axes, dict) or not all(isinstance(values, list) and values for values in axes.values()):
-        raise ValueError(
-            "A grid gives each of its settings a list of values, such as grid.lr = [0.001, 0.003]."
-        )
-    return [
-        build_method(fixed | dict(zip(axes, values, strict=True)))
-        for values in itertools.product(*axes.values())
-    ]
+        raise ValueError("A grid gives each of its settings a list of values, such as grid.lr = [0.001, 0.003].")
+    return [build_method(fixed | dict(zip(axes, values, strict=True))) for values in itertools.product(*axes.values())]

@@ -52,13 +52,7 @@ def _attempt(number: int, job: Job, shared: Shared) -> tuple[int, Outcome]:
         model, streams, options = shared
         try:
             return number, run(
-                model,
-                job.method,
-                streams[job.seed],
-                job.seed,
-                score_on=job.score_on,
-                out=job.folder,
-                **options,
+                model, job.method, streams[job.seed], job.seed, score_on=job.score_on, out=job.folder, **options
             )
         except Exception as error:
             return number, f"{type(error).__name__}: {error}"
@@ -81,9 +75,7 @@ def _in_processes(jobs: Sequence[Job], shared: Shared, workers: int) -> Iterator
 
     def pool(numbers: Sequence[int]) -> Any:
         with joblib.parallel_config("loky", inner_max_num_threads=1):
-            parallel = joblib.Parallel(
-                workers, return_as="generator_unordered", batch_size=1, max_nbytes=None
-            )
+            parallel = joblib.Parallel(workers, return_as="generator_unordered", batch_size=1, max_nbytes=None)
             return parallel(joblib.delayed(_attempt)(number, jobs[number], shared) for number in numbers)
 
     left = dict.fromkeys(range(len(jobs)))
@@ -109,9 +101,7 @@ def _on_cluster(jobs: Sequence[Job], shared: Shared, client: Any) -> Iterator[tu
     name, parcel = f"pyro-cl-{uuid.uuid4().hex}", WorkerPlugin()
     parcel.packed = cloudpickle.dumps((jobs, shared))  # type: ignore[attr-defined]
     client.register_plugin(parcel, name=name)
-    futures = {
-        client.submit(_attempt_remotely, name, number, pure=False): number for number in range(len(jobs))
-    }
+    futures = {client.submit(_attempt_remotely, name, number, pure=False): number for number in range(len(jobs))}
     try:
         for future in as_completed(futures):
             try:

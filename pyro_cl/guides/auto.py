@@ -63,15 +63,13 @@ class _Wrapped(nn.Module):
             pyro.sample("latent", dist.Normal(torch.zeros_like(loc), 1.0).to_event(1))
 
         with _apart():
-            self.guide = make(
-                stand_in, init_loc_fn=autoguide.init_to_value(values={"latent": self.start.clone()})
-            )
+            self.guide = make(stand_in, init_loc_fn=autoguide.init_to_value(values={"latent": self.start.clone()}))
         self()
 
     def forward(self) -> Distribution:
         is_frozen = any(not parameter.requires_grad for parameter in self.parameters())
         with _apart(), torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen):
-            sites = poutine.trace(self.guide).get_trace().nodes.values()
+            sites: Any = poutine.trace(self.guide).get_trace().nodes.values()
         self.requires_grad_(not is_frozen)  # `pyro.param` has switched every gradient on.
         drawn = [s["fn"] for s in sites if s["type"] == "sample" and not isinstance(s["fn"], dist.Delta)]
         if len(drawn) != 1:

@@ -55,9 +55,7 @@ class Builder:
             return join([self._start(name).redraw() for name in names])
 
         is_weight = all(self._start(name).is_weight for name in names)
-        block = Block(
-            sites, loc, scale, spread, previous, separate if fits else None, redraw if is_weight else None
-        )
+        block = Block(sites, loc, scale, spread, previous, separate if fits else None, redraw if is_weight else None)
         return Fit(sites, self.family, self.family.build(block))
 
     def prior_precisions(self, fit: Fit) -> list[Precision]:
@@ -67,8 +65,7 @@ class Builder:
             return [component.precision(names) for component in components_of(origin.module)]
         scales = [self._start(name).prior_scale for name in names]
         known = [
-            self._start(name).spread if scale is None else scale
-            for name, scale in zip(names, scales, strict=True)
+            self._start(name).spread if scale is None else scale for name, scale in zip(names, scales, strict=True)
         ]
         return [Precision(names, as_matrix(known).square().reciprocal())] * len(components_of(fit.module))
 
@@ -83,8 +80,8 @@ class Builder:
     def _start(self, name: str) -> Start:
         if name not in self.starts:  # a carried site that this task's model skips
             (factor,) = self.previous.joint.over([name]).factors
-            moments = factor.distribution.mean, factor.distribution.stddev
-            self.starts[name] = Start(*(factor.split(moment)[name] for moment in moments))
+            q = factor.distribution
+            self.starts[name] = Start(factor.split(q.mean)[name], factor.split(q.stddev)[name])
         return self.starts[name]
 
     def _moments(self, name: str) -> tuple[Tensor, Tensor, Tensor]:

@@ -26,10 +26,9 @@ class FullCovariance(JointFamily):
                 f"FullCovariance takes at most {_MOST_COORDINATES:,} latent numbers, and the model has "
                 f"{block.loc.numel():,}. Use LowRankCovariance or, for a network, Kronecker."
             )
-        known = isinstance(block.previous, MultivariateNormal)
-        return _Dense(
-            block.loc.flatten(), block.previous.scale_tril if known else block.scale.flatten().diag()
-        )
+        if isinstance(block.previous, MultivariateNormal):
+            return _Dense(block.loc.flatten(), block.previous.scale_tril)
+        return _Dense(block.loc.flatten(), block.scale.flatten().diag())
 
 
 @dataclass(frozen=True)

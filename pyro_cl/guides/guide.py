@@ -3,7 +3,7 @@
 import functools
 import itertools
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pyro
@@ -56,7 +56,7 @@ class Guide(nn.Module):
         self,
         model: Model,
         family: Any = None,
-        args: Sequence[Any] = (),
+        args: Iterable[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
         local: Patterns | None = None,
@@ -70,9 +70,7 @@ class Guide(nn.Module):
         call = tuple(args), kwargs or {}
         found = survey(model, *call)
         self.family = as_family(MeanField() if family is None else family)
-        self.run_model = functools.partial(
-            model
-        )  # hidden, so that a model that is a module stays no part of us
+        self.run_model = functools.partial(model)  # hidden, so that a model that is a module stays no part of us
         self.observations, self.dependent = found.observations, found.dependent
         self.carried, self.subsamples = found.carried, found.subsamples
         self.prefix = f"guide-{uuid.uuid4().hex[:12]}"
@@ -109,10 +107,7 @@ class Guide(nn.Module):
         with torch.no_grad():
             joint = self.joint()
         for factor in joint.factors:
-            wanted, given = (
-                sum(shape.numel() for shape in factor.shapes.values()),
-                value_shape(factor.distribution),
-            )
+            wanted, given = (sum(shape.numel() for shape in factor.shapes.values()), value_shape(factor.distribution))
             if given.numel() != wanted or not factor.distribution.has_rsample:
                 raise ValueError(
                     f"{type(self.family).__name__} must give {', '.join(factor.shapes)} a distribution with rsample "
@@ -136,9 +131,7 @@ class Guide(nn.Module):
             )
         return Posterior([fit.frozen() for fit in self.fits] + self.kept, self.local)
 
-    def consolidate(
-        self, *args: Any, curvature_weight: float = 1.0, smoothing: float = 0.0, **kwargs: Any
-    ) -> None:
+    def consolidate(self, *args: Any, curvature_weight: float = 1.0, smoothing: float = 0.0, **kwargs: Any) -> None:
         """Give Kronecker layers the precision prior + `curvature_weight` x Fisher, from all of a task's data.
 
         The other arguments are the model's. Other families need no such pass, and ignore it.
@@ -147,16 +140,10 @@ class Guide(nn.Module):
         if not any(isinstance(module, Rotated) for module in self.modules()):
             return
         call = args, kwargs
-        step = min(
-            rows_per_chunk(arg[0])
-            for arg in (*args, *kwargs.values())
-            if isinstance(arg, Tensor) and arg.dim()
-        )
+        step = min(rows_per_chunk(arg[0]) for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor) and arg.dim())
         chunks = torch.arange(count_rows(call)).split(step)
         variances = self.natural_variances(lambda module: isinstance(module, Rotated))
-        variances.consolidate(
-            lambda: (select_rows(call, rows) for rows in chunks), curvature_weight, smoothing
-        )
+        variances.consolidate(lambda: (select_rows(call, rows) for rows in chunks), curvature_weight, smoothing)
         self.needs_curvature = False
 
     def natural_variances(self, chosen: Callable[[nn.Module], bool]) -> NaturalVariances:
@@ -184,9 +171,7 @@ class Guide(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         for parameter in self.parameters():
-            vars(parameter).pop(
-                "unconstrained", None
-            )  # `pyro.param` leaves this weak reference, and sets it anew.
+            vars(parameter).pop("unconstrained", None)  # `pyro.param` leaves this weak reference, and sets it anew.
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -52,9 +52,7 @@ class Mixture(Family):
         check_choice("estimator", self.estimator, ["relaxed", "straight-through", "exact"])
         check_choice("weights", self.weights, ["tempered", "elbo"])
         temperature, init = (from_plain(as_plain(value)) for value in (self.temperature, self.init))
-        for value in (
-            temperature if isinstance(temperature, tuple) and len(temperature) == 2 else [temperature]
-        ):
+        for value in temperature if isinstance(temperature, tuple) and len(temperature) == 2 else [temperature]:
             check_number("temperature", value)
         if isinstance(init, str):
             check_choice("init", init, ["jitter", "fits", "laplace"])
@@ -71,13 +69,7 @@ class Mixture(Family):
                 f"{type(base).__name__} components need estimator='exact' and a 'site' or 'network' gate: "
                 "relaxed draws and gates per weight are for diagonal Gaussians."
             )
-        resolved = {
-            "temperature": temperature,
-            "init": init,
-            "base": base,
-            "estimator": estimator,
-            "gate": gate,
-        }
+        resolved = {"temperature": temperature, "init": init, "base": base, "estimator": estimator, "gate": gate}
         for name, value in resolved.items():
             object.__setattr__(self, name, value)
 
@@ -110,19 +102,16 @@ class Mixture(Family):
         elif self.init in ("fits", "laplace") and block.fits is not None:
             locs, *scales = block.fits(self.components, self.init == "laplace")
             blocks = [
-                replace(block, loc=loc, scale=scales[0][k] if scales else block.scale)
-                for k, loc in enumerate(locs)
+                replace(block, loc=loc, scale=scales[0][k] if scales else block.scale) for k, loc in enumerate(locs)
             ]
         else:
             blocks = [replace(block, loc=loc) for loc in self._starts(block)]
         return Gated(self, [self.base.build(part) for part in blocks], logits)
 
-    def tie(self, modules: Sequence[nn.Module]) -> None:
+    def tie(self, modules: Sequence[Any]) -> None:
         if self.gate == "network":
             # A carried module has the weights so far, and a new head has none.
-            logits = max(
-                (module.logits for module in modules), key=lambda logits: float(logits.detach().abs().sum())
-            )
+            logits = max((module.logits for module in modules), key=lambda logits: float(logits.detach().abs().sum()))
             for module in modules:
                 module.logits = logits
 
@@ -144,9 +133,7 @@ class Mixture(Family):
     def _unconstrain(self, given: Tensor, site: Site) -> Tensor:
         shape = (self.components, *site.transform.forward_shape(site.shape))
         if given.shape != shape or not site.support.check(given).all():
-            raise ValueError(
-                f"init for site {site.name!r} must have shape {shape} and lie in the site's support."
-            )
+            raise ValueError(f"init for site {site.name!r} must have shape {shape} and lie in the site's support.")
         return site.transform.inv(given).reshape(self.components, -1)
 
 

@@ -73,9 +73,7 @@ class NaturalVariances:
         for group, curvature in self._curvatures(calls, smoothing):
             fishers = curvature.in_bases([part.prior for part in group[0]])
             for part, fisher in (pair for parts in group for pair in zip(parts, fishers, strict=True)):
-                part.fisher = (
-                    weight * fisher if part.fisher is None else (weight * fisher).lerp(part.fisher, _MEMORY)
-                )
+                part.fisher = weight * fisher if part.fisher is None else (weight * fisher).lerp(part.fisher, _MEMORY)
                 part.module.set_precision(part.prior.with_values(part.prior.values + part.fisher))
 
     def consolidate(self, calls: Calls, weight: float, smoothing: float) -> None:
@@ -98,8 +96,6 @@ class NaturalVariances:
             yield (
                 group,
                 Curvature(
-                    at.means(),
-                    lambda: (model_chunk(self.model, self.sites, call) for call in calls()),
-                    smoothing,
+                    at.means(), lambda: (model_chunk(self.model, self.sites, call) for call in calls()), smoothing
                 ),
             )

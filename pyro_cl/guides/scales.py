@@ -97,17 +97,13 @@ class _Neural(nn.Module):
         super().__init__()
         self.shape = initial.shape
         self.rows, self.columns = (nn.Parameter(0.3 * torch.randn(n, rank)) for n in initial.flatten(1).shape)
-        self.first, self.second, self.last = (
-            nn.Linear(2 * rank, rank),
-            nn.Linear(rank, rank),
-            nn.Linear(rank, 1),
-        )
+        self.first, self.second, self.last = (nn.Linear(2 * rank, rank), nn.Linear(rank, rank), nn.Linear(rank, 1))
         with torch.no_grad():
             # With so few units, a negative bias can leave a whole layer dead from the start.
             self.first.bias.fill_(0.3)
             self.second.bias.fill_(0.3)
             self.to(initial)
-            self.last.bias += 2 * (initial.log().mean() - self().log().mean())
+            self.last.bias.add_(2 * (initial.log().mean() - self().log().mean()))
 
     def forward(self) -> Tensor:
         # The first layer is applied to U and V apart, so no tensor of all pairs of rows is ever built.

@@ -28,13 +28,9 @@ Member = tuple[Posterior, int]
 """A mixture and the number of one of its components."""
 
 
-def adaptive_update(
-    method: VariationalMethod, most: int, model: BayesianNet, state: State, episode: Episode
-) -> State:
+def adaptive_update(method: VariationalMethod, most: int, model: BayesianNet, state: State, episode: Episode) -> State:
     if episode.size < 20:
-        raise ValueError(
-            f"most_components holds a tenth of each task out, and {episode.size} examples are too few."
-        )
+        raise ValueError(f"most_components holds a tenth of each task out, and {episode.size} examples are too few.")
     order, count = torch.randperm(episode.size, device=episode.device), round(_HELD_OUT * episode.size)
     held, episode = (
         episode.examples.select(order[:count]),
@@ -63,15 +59,11 @@ def adaptive_update(
         gain = _stack(more)[1] - _stack(scores)[1]
         if gain.mean() > gain.std() / len(gain) ** 0.5:
             members, scores = [*members, (extra["posterior"], 0)], more
-            old = torch.cat([old, old[heaviest, None] / 2]).index_copy(
-                0, old.argmax()[None], old[heaviest, None] / 2
-            )
+            old = torch.cat([old, old[heaviest, None] / 2]).index_copy(0, old.argmax()[None], old[heaviest, None] / 2)
     weights = old.lerp(_stack(scores)[0].to(old), 1 / (episode.number + 1))
     alive = weights >= min(_LEAST_WEIGHT, float(weights.max()))
     return fitted | {
-        "posterior": _mixed(
-            [m for m, is_alive in zip(members, alive, strict=True) if is_alive], weights[alive]
-        )
+        "posterior": _mixed([m for m, is_alive in zip(members, alive, strict=True) if is_alive], weights[alive])
     }
 
 
@@ -84,10 +76,7 @@ def _mixed(members: Sequence[Member], weights: Tensor) -> Posterior:
     first, fits = members[0][0], []
     for fit in first.fits:
         family = replace(fit.family, components=len(members))
-        same = [
-            next(f for f in posterior.fits if f.sites[0].name == fit.sites[0].name)
-            for posterior, _ in members
-        ]
+        same = [next(f for f in posterior.fits if f.sites[0].name == fit.sites[0].name) for posterior, _ in members]
         modules = [components_of(f.module)[k] for f, (_, k) in zip(same, members, strict=True)]
         fits.append(Fit(fit.sites, family, Gated(family, modules, weights.log()).requires_grad_(False)))
     return Posterior(fits, first.local)

@@ -28,15 +28,10 @@ class Bagging(PointMethod):
         start = state["weights"]
         if episode.number and not self.transfer:
             unused = set(model.trainable()) - set(model.trainable(episode.head))
-            start = start | {
-                n: w.to(episode.device) for n, w in model.initial_values().items() if n not in unused
-            }
+            start = start | {n: w.to(episode.device) for n, w in model.initial_values().items() if n not in unused}
             episode = replace(episode, is_fresh=True)
         weights = self.train(model, start, episode)
-        return {
-            "weights": weights,
-            "networks": [*state["networks"], {"weights": weights, "head": episode.head}],
-        }
+        return {"weights": weights, "networks": [*state["networks"], {"weights": weights, "head": episode.head}]}
 
     def predictor(self, model: Any, state: State, head: int, draws: int) -> Predictor:
         return ensemble_predictor(model, _members(state, head), head)
@@ -47,6 +42,4 @@ class Bagging(PointMethod):
 
 
 def _members(state: State, head: int) -> list[Any]:
-    return [network["weights"] for network in state["networks"] if network["head"] == head] or [
-        state["weights"]
-    ]
+    return [network["weights"] for network in state["networks"] if network["head"] == head] or [state["weights"]]

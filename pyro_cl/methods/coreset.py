@@ -39,9 +39,7 @@ class Coreset(Method):
         check_count("size", self.size)
         check_choice("selection", self.selection, ["random", "k-center"])
         if not isinstance(self.method, Method) or isinstance(self.method, Coreset):
-            raise ValueError(
-                f"A coreset goes around one other method, such as cl.VCL(), not {self.method!r}."
-            )
+            raise ValueError(f"A coreset goes around one other method, such as cl.VCL(), not {self.method!r}.")
 
     @property
     def replays(self) -> bool:  # type: ignore[override]
@@ -74,27 +72,21 @@ class Coreset(Method):
         )
         is_left = torch.ones(episode.size, dtype=torch.bool).index_fill(0, chosen.cpu(), False)
         x, y = examples.batch(chosen)
-        inner = self.method.update(
-            model, state["method"], replace(episode, examples=examples.select(is_left))
-        )
+        inner = self.method.update(model, state["method"], replace(episode, examples=examples.select(is_left)))
         return {"method": inner, "coresets": [*state["coresets"], {"x": x, "y": y, "head": episode.head}]}
 
     def predictor(self, model: Any, state: State, head: int, draws: int) -> Predictor:
         own = [coreset for coreset in state["coresets"] if coreset["head"] == head]
         if not own:
             return self.method.predictor(model, state["method"], head, draws)
-        examples = Examples(
-            torch.cat([coreset["x"] for coreset in own]), torch.cat([coreset["y"] for coreset in own])
-        )
+        examples = Examples(torch.cat([coreset["x"] for coreset in own]), torch.cat([coreset["y"] for coreset in own]))
         episode = Episode(len(state["coresets"]), examples, head)
         tuning = self.method.resolve(model, episode)
         given = {name: getattr(self, name) for name in ("lr", "optimizer", "schedule") if getattr(self, name)}
         tuning = replace(
             tuning, **given, batch_size=tuning.batch_size if self.batch_size == "auto" else self.batch_size
         )
-        tuning = replace(
-            tuning, epochs=self.epochs or tuning.epochs_for(episode, _TUNING_EPOCHS, _LEAST_TUNING_STEPS)
-        )
+        tuning = replace(tuning, epochs=self.epochs or tuning.epochs_for(episode, _TUNING_EPOCHS, _LEAST_TUNING_STEPS))
         return tuning.tuned_predictor(model, state["method"], episode, draws)
 
     def posterior(self, model: Any, state: State) -> Posterior:

@@ -18,14 +18,10 @@ _STEPS_BETWEEN, _ROWS_WHILE_FITTING, _ROWS_AT_THE_END = 25, 256, 30_000
 class CurvatureSchedule:
     """With `throughout`, scales follow the curvature and take no gradient steps."""
 
-    def __init__(
-        self, guide: Guide, episode: Episode, weight: float, smoothing: float, throughout: bool
-    ) -> None:
+    def __init__(self, guide: Guide, episode: Episode, weight: float, smoothing: float, throughout: bool) -> None:
         self.episode, self.throughout = episode, throughout
         self.weight, self.smoothing = weight, smoothing
-        self.variances = guide.natural_variances(
-            takes_curvature if throughout else lambda m: isinstance(m, Rotated)
-        )
+        self.variances = guide.natural_variances(takes_curvature if throughout else lambda m: isinstance(m, Rotated))
         for scale in self.variances.scales() if throughout else []:
             scale.requires_grad_(False)
 

@@ -60,8 +60,6 @@ class Episode:
     def batches(self, epochs: float, batch_size: int | None) -> Iterator[tuple[Tensor, Tensor]]:
         """Shuffled minibatches. Their sizes differ by at most one, so no example counts more than another."""
         count = self.steps_per_epoch(batch_size)
-        orders = (
-            torch.randperm(self.size, device=self.device).tensor_split(count) for _ in itertools.count()
-        )
+        orders = (torch.randperm(self.size, device=self.device).tensor_split(count) for _ in itertools.count())
         rows = itertools.islice(itertools.chain.from_iterable(orders), self.steps(epochs, batch_size))
         return map(self.examples.batch, rows)

@@ -56,15 +56,11 @@ class EWC(PointMethod):
 
         def penalty(weights: Weights, _: Tensor) -> Tensor:
             return (
-                self.strength
-                / 2
-                * torch.stack([p.quadratic(p.matrix(weights) - centre) for p, centre in active]).sum()
+                self.strength / 2 * torch.stack([p.quadratic(p.matrix(weights) - centre) for p, centre in active]).sum()
             )
 
         weights = self.train(model, state["weights"], episode, penalty if active else None)
-        terms = [
-            (precision.with_values(self.decay * precision.values), centre) for precision, centre in terms
-        ]
+        terms = [(precision.with_values(self.decay * precision.values), centre) for precision, centre in terms]
         onto = [precision for precision, _ in terms] if self.online else []
         for precision in task_precisions(model, weights, episode, self.precision, self.smoothing, onto):
             terms = self._add(terms, (precision, precision.matrix(weights)))
@@ -79,7 +75,4 @@ class EWC(PointMethod):
         # Diagonal terms add up to one, apart from a constant, so the state and the step do not grow.
         ((old, centre),) = (term for term in terms if term[0].names == new[0].names)
         total = old.values + new[0].values
-        return [
-            *others,
-            (old.with_values(total), centre.lerp(new[1], (new[0].values / total).nan_to_num(1.0))),
-        ]
+        return [*others, (old.with_values(total), centre.lerp(new[1], (new[0].values / total).nan_to_num(1.0)))]

@@ -50,14 +50,10 @@ class TransferMethod(PointMethod):
         names: list[str] | None = None,
     ) -> Weights:
         """Train from `start`, held to `reference`, which has only weights that mean something already."""
-        held = (
-            [name for name in names or model.trainable(episode.head) if name in reference] if self.l2 else []
-        )
+        held = [name for name in names or model.trainable(episode.head) if name in reference] if self.l2 else []
 
         def penalty(weights: Weights, x: Tensor) -> Tensor:
-            distance = sum(
-                functional.mse_loss(weights[name], reference[name], reduction="sum") for name in held
-            )
+            distance = sum(functional.mse_loss(weights[name], reference[name], reduction="sum") for name in held)
             return (self.l2 or 0.0) * distance + (extra(weights, x) if extra else torch.zeros(()))
 
         options: dict[str, Any] = {"names": names, "drop": self.drop or 0.0, "drop_to": reference}
@@ -89,9 +85,7 @@ class Finetune(TransferMethod):
         check_number("dropout", self.dropout, zero=True, below=1)
         check_number("later_epochs", self.later_epochs)
         if self.dropout and self.drop:
-            raise ValueError(
-                "Give dropout or drop, not both: drop-transfer is dropout towards the last network."
-            )
+            raise ValueError("Give dropout or drop, not both: drop-transfer is dropout towards the last network.")
 
     def resolve(self, model: Any, episode: Episode) -> "Finetune":
         method = replace(self, epochs=self.later_epochs) if episode.number and self.later_epochs else self
@@ -103,15 +97,13 @@ class Finetune(TransferMethod):
     def update(self, model: Any, state: State, episode: Episode) -> State:
         start = model.initial_values(state["weights"])
         names = last_layer(model, start, episode) if self.last_layer and episode.number else None
-        weights = self.train_near(
-            model, start, self.trained_part(model, start, state["heads"]), episode, names=names
-        )
+        weights = self.train_near(model, start, self.trained_part(model, start, state["heads"]), episode, names=names)
         return {"weights": weights, "heads": sorted({*state["heads"], episode.head})}
 
     def train(self, *args: Any, **options: Any) -> Weights:
-        return super().train(
-            *args, **options | ({"drop": self.dropout, "drop_to": None} if self.dropout else {})
-        )
+        if self.dropout:
+            options.update(drop=self.dropout, drop_to=None)
+        return super().train(*args, **options)
 
 
 def last_layer(model: BayesianNet, weights: Mapping[str, Tensor], episode: Episode) -> list[str]:

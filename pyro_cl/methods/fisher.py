@@ -62,22 +62,16 @@ def task_precisions(
     sites = [model.site(name, weights[name]) for name in model.trainable(episode.head)]
     blocks = by_layer(sites) if structure == "kronecker" else [(site,) for site in sites]
     earlier = {precision.names: precision for precision in onto}
-    priors = [
-        earlier.get(names := tuple(site.name for site in block)) or _zero(names, weights) for block in blocks
-    ]
+    priors = [earlier.get(names := tuple(site.name for site in block)) or _zero(names, weights) for block in blocks]
     chunks = partial(_chunks, model, episode.examples, episode.chunks(), episode.head, False)
     curvature = Curvature(weights, chunks, smoothing)
     if structure == "kronecker":
         widest = [
-            Kronecker().widest if block[0].layer is not None and len(block[0].shape) > 1 else 0
-            for block in blocks
+            Kronecker().widest if block[0].layer is not None and len(block[0].shape) > 1 else 0 for block in blocks
         ]
         priors = curvature.rebased(priors, 1 / episode.size, widest)
     sums = curvature.in_bases(priors)
-    return [
-        prior.with_values(prior.values + total / episode.size)
-        for prior, total in zip(priors, sums, strict=True)
-    ]
+    return [prior.with_values(prior.values + total / episode.size) for prior, total in zip(priors, sums, strict=True)]
 
 
 def _zero(names: tuple[str, ...], weights: Mapping[str, Tensor]) -> Precision:

@@ -6,6 +6,7 @@ predictive interval too narrow.
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -45,14 +46,10 @@ class HeldOutNoise:
     def after_task(self, guide: Guide) -> None:
         model, noise = self.model, self.model.values[NOISE]
         branches = mean_branches(guide.joint())
-        mean = sum(
-            w * likelihood_at(model, model.values | means, self.x, self.episode.head).mean
-            for w, means in branches
+        mean: Any = sum(
+            w * likelihood_at(model, model.values | means, self.x, self.episode.head).mean for w, means in branches
         )
-        errors = (mean - self.y.view_as(mean)).reshape(len(self.y), -1, len(noise))  # type: ignore[arg-type,union-attr]
-        squares, rows = (
-            self.earlier["squares"] + errors.square().mean(1).sum(0),
-            self.earlier["rows"] + len(self.y),
-        )
+        errors = (mean - self.y.view_as(mean)).reshape(len(self.y), -1, len(noise))
+        squares, rows = (self.earlier["squares"] + errors.square().mean(1).sum(0), self.earlier["rows"] + len(self.y))
         self.residuals = {"squares": squares, "rows": rows}
         noise.copy_((squares / rows).clamp(min=1e-12).log() / (2 * math.log(1000)))

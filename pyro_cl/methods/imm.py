@@ -89,9 +89,7 @@ class IMM(TransferMethod):
         """The shares of the first `tasks` tasks, which add up to 1."""
         if isinstance(self.alpha, Sequence):
             if tasks > len(self.alpha):
-                raise ValueError(
-                    f"There are {len(self.alpha)} alphas for {tasks} tasks. Give one for each task."
-                )
+                raise ValueError(f"There are {len(self.alpha)} alphas for {tasks} tasks. Give one for each task.")
             return _normalised(self.alpha[:tasks])
         if self.alpha is None or tasks == 1:
             return [1 / tasks] * tasks
@@ -102,12 +100,7 @@ class IMM(TransferMethod):
         if not isinstance(model.network.likelihood, Categorical):
             return defaults
         # Noisy SGD and drop-transfer leave the loss flat between the networks, which is what a merge needs.
-        defaults |= {
-            "epochs": self.epochs_for(episode, 10, 300, 64),
-            "batch_size": 64,
-            "l2": 1e-4,
-            "drop": 0.5,
-        }
+        defaults |= {"epochs": self.epochs_for(episode, 10, 300, 64), "batch_size": 64, "l2": 1e-4, "drop": 0.5}
         return defaults | ({} if self.optimizer == "adam" else {"optimizer": "sgd", "lr": 0.1})
 
     def init(self, model: Any) -> State:
@@ -117,18 +110,13 @@ class IMM(TransferMethod):
         networks, new_heads = state["networks"], state["new heads"]
         self.alphas(len(networks) + 1)
         heads = {network["head"] for network in networks}
-        start = model.initial_values(
-            self.weights(model, state) if self.reference == "merged" else state["weights"]
-        )
+        start = model.initial_values(self.weights(model, state) if self.reference == "merged" else state["weights"])
         own = [name for name in model.trainable(episode.head) if model.network.head_of(name) is not None]
         is_new_head = bool(networks and own and episode.head not in heads)
         if is_new_head:  # The older networks need a head for this task too: one fitted to their features.
             fitted = self.train(model, self.weights(model, state), episode, names=own)
             head = {name: fitted[name] for name in own}
-            networks, start = (
-                [network | {"weights": network["weights"] | head} for network in networks],
-                start | head,
-            )
+            networks, start = ([network | {"weights": network["weights"] | head} for network in networks], start | head)
             heads.add(episode.head)
         reference = self.trained_part(model, start, heads)
         if networks and not self.transfer:
@@ -140,8 +128,7 @@ class IMM(TransferMethod):
             share = _rescaling(model, networks[-1]["weights"], weights, episode)
             new_heads = [*new_heads, {"names": own, "from": len(networks), "share": share}]
         fishers = [
-            vars(precision)
-            for precision in task_precisions(model, weights, episode, self.precision, self.smoothing)
+            vars(precision) for precision in task_precisions(model, weights, episode, self.precision, self.smoothing)
         ]
         network = {"weights": weights, "head": episode.head, "size": episode.size, "fishers": fishers}
         return {"weights": weights, "networks": [*networks, network], "new heads": new_heads}
@@ -160,17 +147,13 @@ class IMM(TransferMethod):
     def _blocks(self, state: State) -> Iterator[tuple[list[float], list[Tensor], list[Precision], bool]]:
         """For each trained block: the networks' shares, weights and Fishers, and whether a mean merges it."""
         networks = state["networks"]
-        fishers = [
-            {tuple(fields["names"]): Precision(**fields) for fields in net["fishers"]} for net in networks
-        ]
+        fishers = [{tuple(fields["names"]): Precision(**fields) for fields in net["fishers"]} for net in networks]
         for names, some in {names: fisher for own in fishers for names, fisher in own.items()}.items():
             alphas, is_averaged = self.alphas(len(networks)), self.merge == "mean"
             for head in state["new heads"]:
                 if names[0] in head["names"] and self.merge == "mode" and self.heads != "naive":
                     factor = head["share"] if self.heads == "rescaled" else 1.0
-                    alphas = _normalised(
-                        [a * (factor if k >= head["from"] else 1.0) for k, a in enumerate(alphas)]
-                    )
+                    alphas = _normalised([a * (factor if k >= head["from"] else 1.0) for k, a in enumerate(alphas)])
                     is_averaged = True
             unused = Precision(names, torch.zeros_like(some.values))
             yield (
@@ -199,15 +182,11 @@ class IMM(TransferMethod):
                 precision = Precision(names, merged_variance(alphas, means, variances).reciprocal())
             else:
                 precision = summed_precision(alphas, each)
-            fits.append(
-                _fit(bound, weights, precision, Kronecker() if self.precision == "kronecker" else MeanField())
-            )
+            fits.append(_fit(bound, weights, precision, Kronecker() if self.precision == "kronecker" else MeanField()))
         return Posterior(fits)
 
     def tuned_predictor(self, model: Any, state: State, episode: Episode, draws: int) -> Predictor:
-        return ensemble_predictor(
-            model, [self.train(model, self.weights(model, state), episode)], episode.head
-        )
+        return ensemble_predictor(model, [self.train(model, self.weights(model, state), episode)], episode.head)
 
 
 def _normalised(shares: Sequence[float]) -> list[float]:
@@ -218,12 +197,7 @@ def _normalised(shares: Sequence[float]) -> list[float]:
 def _rescaling(model: BayesianNet, old: Weights, new: Weights, episode: Episode) -> float:
     """|w1| / (|w1| + |w2|), from the mean absolute weights of the layer before the head."""
     layers = layer_order(model, new, episode.examples.batch(slice(2))[0], episode.head)
-    body = [
-        name
-        for layer in layers
-        for name in layer
-        if model.network.head_of(name) is None and new[name].dim() > 1
-    ]
+    body = [name for layer in layers for name in layer if model.network.head_of(name) is None and new[name].dim() > 1]
     if not body:
         return 0.5
     first, second = (float(weights[body[-1]].abs().mean()) for weights in (old, new))
@@ -232,11 +206,7 @@ def _rescaling(model: BayesianNet, old: Weights, new: Weights, episode: Episode)
 
 def _fit(model: BayesianNet, weights: Weights, precision: Precision, family: Any) -> Fit:
     sites = tuple(model.site(name, weights[name]) for name in precision.names)
-    loc = (
-        weights[sites[0].name]
-        if len(sites) == 1
-        else torch.cat([weights[site.name].flatten() for site in sites])
-    )
+    loc = weights[sites[0].name] if len(sites) == 1 else torch.cat([weights[site.name].flatten() for site in sites])
     module = family.build(Block(sites, loc, torch.ones_like(loc), torch.ones_like(loc)))
     module.set_precision(precision)
     return Fit(sites, family, module.requires_grad_(False))

@@ -39,9 +39,7 @@ def descend(
     uneven = {parameter: 1 - rate for parameter, rate in rates.items() if isinstance(rate, Tensor)}
     by_rate: dict[float, list[Tensor]] = {}
     for parameter in parameters:
-        by_rate.setdefault(1.0 if parameter in uneven else float(rates.get(parameter, 1.0)), []).append(
-            parameter
-        )
+        by_rate.setdefault(1.0 if parameter in uneven else float(rates.get(parameter, 1.0)), []).append(parameter)
     # A new optimiser for each task: old momentum would move weights that this task does not use.
     make: Callable[..., torch.optim.Optimizer] = torch.optim.Adam if optimizer == "adam" else torch.optim.SGD
     stepper = make([{"params": group} for group in by_rate.values()], lr=lr, fused=True)
@@ -69,25 +67,18 @@ def descend(
 
 
 def progress_bar(episode: Episode, steps: int) -> tqdm:
-    return tqdm(
-        total=steps, desc=f"task {episode.number + 1}", unit="step", leave=False, disable=not episode.progress
-    )
+    return tqdm(total=steps, desc=f"task {episode.number + 1}", unit="step", leave=False, disable=not episode.progress)
 
 
 def report(window: Sequence[Any], episode: Episode, bar: tqdm) -> None:
     """Add the mean of some steps' losses to the episode's log, or refuse one that is not finite."""
     if isinstance(window[0], Terms):
-        table = (
-            torch.stack([torch.stack([t.loss, t.log_likelihood, t.kl.to(t.loss)]) for t in window])
-            / episode.size
-        )
+        table = torch.stack([torch.stack([t.loss, t.log_likelihood, t.kl.to(t.loss)]) for t in window]) / episode.size
     else:
         table = torch.stack(list(window))[:, None]
     for loss, is_finite in zip(window, table[:, 0].isfinite().tolist(), strict=True):
         if not is_finite:
-            raise not_finite(
-                episode, loss.blame() if isinstance(loss, Terms) else "the likelihood of site 'obs'"
-            )
+            raise not_finite(episode, loss.blame() if isinstance(loss, Terms) else "the likelihood of site 'obs'")
     row = dict(zip(["loss", "log_likelihood", "kl"], table.mean(0).tolist(), strict=False))
     episode.log.append({"step": (episode.log[-1]["step"] if episode.log else 0) + len(window)} | row)
     bar.set_postfix(loss=row["loss"], refresh=False)

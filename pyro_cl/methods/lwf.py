@@ -42,10 +42,7 @@ class LwF(PointMethod):
     def update(self, model: Any, state: State, episode: Episode) -> State:
         penalty = distillation(model, state["networks"], self.strength, self.temperature)
         weights = self.train(model, state["weights"], episode, penalty)
-        return {
-            "weights": weights,
-            "networks": [*state["networks"], {"weights": weights, "head": episode.head}],
-        }
+        return {"weights": weights, "networks": [*state["networks"], {"weights": weights, "head": episode.head}]}
 
 
 def distillation(

@@ -20,26 +20,18 @@ def merged_mean(alphas: Sequence[float], means: Sequence[Tensor]) -> Tensor:
 def merged_variance(alphas: Sequence[float], means: Sequence[Tensor], variances: Sequence[Tensor]) -> Tensor:
     """sum_k alpha_k (Sigma_k + (mu_k - mu)^2): the mixture's own variance."""
     mean = merged_mean(alphas, means)
-    return torch.stack(
-        [a * (v + (m - mean).square()) for a, m, v in zip(alphas, means, variances, strict=True)]
-    ).sum(0)
+    return torch.stack([a * (v + (m - mean).square()) for a, m, v in zip(alphas, means, variances, strict=True)]).sum(0)
 
 
 def summed_precision(alphas: Sequence[float], precisions: Sequence[Precision]) -> Precision:
     """sum_k alpha_k P_k: exact if they are diagonal, and otherwise projected into the basis of all their moments."""
     moments = [
-        sum(
-            a * moment
-            for a, p in zip(alphas, precisions, strict=True)
-            if (moment := getattr(p, side)) is not None
-        )
+        sum(a * moment for a, p in zip(alphas, precisions, strict=True) if (moment := getattr(p, side)) is not None)
         for side in ("row_moment", "column_moment")
     ]
     zero = Precision(precisions[0].names, torch.zeros_like(precisions[0].values))
     basis = zero.rebased(*(moment if isinstance(moment, Tensor) else None for moment in moments))
-    parts = [
-        alpha * p.in_basis(basis.rows, basis.columns) for alpha, p in zip(alphas, precisions, strict=True)
-    ]
+    parts = [alpha * p.in_basis(basis.rows, basis.columns) for alpha, p in zip(alphas, precisions, strict=True)]
     return basis.with_values(torch.stack(parts).sum(0))
 
 
@@ -47,9 +39,7 @@ def merged_mode(alphas: Sequence[float], means: Sequence[Tensor], precisions: Se
     """(sum_k alpha_k P_k)^-1 sum_k alpha_k P_k mu_k, by conjugate gradients. Diagonal precisions take one step."""
 
     def times(offsets: Sequence[Tensor]) -> Tensor:
-        return torch.stack([a * p.times(x) for a, p, x in zip(alphas, precisions, offsets, strict=True)]).sum(
-            0
-        )
+        return torch.stack([a * p.times(x) for a, p, x in zip(alphas, precisions, offsets, strict=True)]).sum(0)
 
     nearly, mode = summed_precision(alphas, precisions), merged_mean(alphas, means)
     residual = times([mean - mode for mean in means])

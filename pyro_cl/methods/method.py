@@ -97,9 +97,7 @@ class Method(Settings):
             "schedule": "constant",
         }
 
-    def epochs_for(
-        self, episode: Episode, epochs: int, least_steps: int, batch_size: int = _BATCH_SIZE
-    ) -> int:
+    def epochs_for(self, episode: Episode, epochs: int, least_steps: int, batch_size: int = _BATCH_SIZE) -> int:
         per_epoch = episode.steps_per_epoch(batch_size if self.batch_size == "auto" else self.batch_size)
         return max(epochs, -(-least_steps // per_epoch))
 

@@ -59,10 +59,7 @@ class PointMethod(Method):
 
     def loss(self, model: BayesianNet, weights: Weights, x: Tensor, y: Tensor, episode: Episode) -> Tensor:
         """The mean negative log likelihood of a batch."""
-        network, statistics = (
-            model.network,
-            model.learns_statistics and (episode.is_fresh or not episode.number),
-        )
+        network, statistics = (model.network, model.learns_statistics and (episode.is_fresh or not episode.number))
         outputs = network.outputs(weights, x, episode.head, training=True, statistics=statistics)
         likelihood = network.distribution(weights, outputs)
         return likelihood.log_prob(aligned(y, likelihood, outputs)).sum() / -len(x)
@@ -77,9 +74,7 @@ class PointMethod(Method):
 
 def trainable_copy(model: BayesianNet, weights: Mapping[str, Tensor], names: Sequence[str]) -> Weights:
     chosen = set(names)
-    return {
-        name: w.clone().requires_grad_(name in chosen) for name, w in model.initial_values(weights).items()
-    }
+    return {name: w.clone().requires_grad_(name in chosen) for name, w in model.initial_values(weights).items()}
 
 
 def likelihood_at(model: BayesianNet, weights: Mapping[str, Tensor], x: Tensor, head: int) -> Distribution:

@@ -41,8 +41,7 @@ def predictive_branches(joint: Joint, draws: int, together: int) -> Iterator[tup
 def mean_branches(joint: Joint) -> list[tuple[float, dict[str, Tensor]]]:
     """Weighted mean networks: one for each component under an exact gate, and otherwise one in all."""
     return [
-        (float(weight), branch.means())
-        for weight, branch in (joint.branches() if joint.is_exact else [(1.0, joint)])
+        (float(weight), branch.means()) for weight, branch in (joint.branches() if joint.is_exact else [(1.0, joint)])
     ]
 
 
@@ -65,10 +64,7 @@ def posterior_predictor(
             own = branch.over(noise_names).sample(count)
             chunks = [outputs(branch, count, chunk) for chunk in x.split(rows_per_chunk(x[0]))]
             for i, output in enumerate(torch.cat(chunks, 1)):
-                yield (
-                    weight,
-                    model.network.distribution(model.values | {n: w[i] for n, w in own.items()}, output),
-                )
+                yield (weight, model.network.distribution(model.values | {n: w[i] for n, w in own.items()}, output))
 
     def outputs(branch: Joint, count: int, x: Tensor) -> Tensor:
         def run(weights: dict[str, Tensor]) -> tuple[Tensor]:

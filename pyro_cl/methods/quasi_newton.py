@@ -22,9 +22,7 @@ _ROUNDING = 3e-6
 """The share of a float32 loss below which a change in it may be rounding alone."""
 
 
-def converge(
-    parameters: Sequence[Tensor], evaluate: Callable[[], Terms], episode: Episode, iterations: int
-) -> None:
+def converge(parameters: Sequence[Tensor], evaluate: Callable[[], Terms], episode: Episode, iterations: int) -> None:
     """Minimise the loss of `evaluate` until it stops falling, in at most `iterations` steps."""
     objective = _Objective([parameter for parameter in parameters if parameter.numel()], evaluate)
     if not (first := objective.terms()).loss.isfinite():
@@ -38,9 +36,7 @@ def converge(
             objective.move_to(point)
             report([objective.terms().detach()] * steps, episode, bar)
     if gain > 100 * _TOLERANCE:
-        warnings.warn(
-            f"Task {episode.number + 1} has not converged. Raise epochs, or rescale the data.", stacklevel=2
-        )
+        warnings.warn(f"Task {episode.number + 1} has not converged. Raise epochs, or rescale the data.", stacklevel=2)
 
 
 class _Objective:
@@ -100,14 +96,10 @@ def _round(
     return start + units * found.x, units, -found.fun, max(1, found.nit)
 
 
-def _equilibrated(
-    objective: _Objective, point: np.ndarray, slope: np.ndarray, units: np.ndarray
-) -> np.ndarray:
+def _equilibrated(objective: _Objective, point: np.ndarray, slope: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Units in which each coordinate has a curvature nearer 1, from how the gradient answers random nudges."""
     nudges = 0.1 * np.random.choice([-1.0, 1.0], (_PROBES, len(point)))
-    answers = [
-        units * (there[1] - slope) / 0.1 for nudge in nudges if (there := objective(point + units * nudge))
-    ]
+    answers = [units * (there[1] - slope) / 0.1 for nudge in nudges if (there := objective(point + units * nudge))]
     if not answers:
         return units / 10
     curvature = np.sqrt(np.mean(np.square(answers), 0))

@@ -24,9 +24,7 @@ class TrainingLayers(Owner):
     Each example has its own mask. A weight with no reference has 0, which is ordinary dropout.
     """
 
-    def __init__(
-        self, model: BayesianNet, values: Weights, rate: float, reference: Mapping[str, Tensor]
-    ) -> None:
+    def __init__(self, model: BayesianNet, values: Weights, rate: float, reference: Mapping[str, Tensor]) -> None:
         self.values, self.rate, self.reference = values, rate, reference
         self.kernels = [name for name in model.network.layers() if name.endswith("weight")]
         self.is_first = True
@@ -34,14 +32,10 @@ class TrainingLayers(Owner):
     def weights(self, rows: int) -> Weights:
         """The weights for one pass over this many rows."""
         self.is_first = True
-        return self.values | {
-            n: self.stand_in(n) for n in self.kernels if self.rate or self._is_wide(n, rows)
-        }
+        return self.values | {n: self.stand_in(n) for n in self.kernels if self.rate or self._is_wide(n, rows)}
 
     def _is_wide(self, name: str, rows: int) -> bool:
-        return (
-            self.values[name].dim() == 2 and product_dtype(rows, self.values[name]) != self.values[name].dtype
-        )
+        return self.values[name].dim() == 2 and product_dtype(rows, self.values[name]) != self.values[name].dtype
 
     def value(self, name: str) -> Tensor:
         return self.values[name]
@@ -71,9 +65,7 @@ def layer_order(model: BayesianNet, weights: Mapping[str, Tensor], x: Tensor, he
             return weights[name]
 
     with torch.no_grad():
-        model.network.outputs(
-            {**weights, **{n: Recorder().stand_in(n) for n in model.trainable(head)}}, x, head
-        )
+        model.network.outputs({**weights, **{n: Recorder().stand_in(n) for n in model.trainable(head)}}, x, head)
     modules: dict[str, list[str]] = {}
     for name in used:
         modules.setdefault(name.rpartition(".")[0], []).append(name)

@@ -54,9 +54,7 @@ class UCB(VariationalMethod):
         return defaults | ({"optimizer": "sgd", "lr": 0.5} if is_sgd else {"lr": 3e-3})
 
     def objective(self, bound: BayesianNet, carried: Model, guide: Guide) -> Model:
-        priors = {
-            name: ScaleMixture(bound.prior(name).loc, self.pi, self.wide, self.narrow) for name in guide.sites
-        }
+        priors = {name: ScaleMixture(bound.prior(name).loc, self.pi, self.wide, self.narrow) for name in guide.sites}
         return with_prior(bound, priors)
 
     def rates(self, guide: Guide, state: State) -> dict[Tensor, Tensor | float]:

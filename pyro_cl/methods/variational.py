@@ -59,18 +59,13 @@ class VariationalMethod(Method):
     def check(self, model: Any, tasks: int | None) -> None:
         super().check(model, tasks)
         if not model.bayesian():
-            raise ValueError(
-                f"{type(self).__name__} needs at least one Bayesian parameter, and the model has none."
-            )
+            raise ValueError(f"{type(self).__name__} needs at least one Bayesian parameter, and the model has none.")
 
     def init(self, model: Any) -> State:
         return super().init(model) | {"posterior": Posterior()}
 
     def defaults(self, model: Any, episode: Episode) -> dict[str, Any]:
-        return super().defaults(model, episode) | {
-            "schedule": "cosine",
-            "particles": 1,
-        }
+        return super().defaults(model, episode) | {"schedule": "cosine", "particles": 1}
 
     def posterior(self, model: Any, state: State) -> Posterior:
         return state["posterior"]
@@ -97,17 +92,13 @@ class VariationalMethod(Method):
 
     def update(self, model: Any, state: State, episode: Episode) -> State:
         weights = {name: weight.clone() for name, weight in state["weights"].items()}
-        bound = model.bind(
-            model.initial_values(weights | state["posterior"].joint.means()), not episode.number
-        )
+        bound = model.bind(model.initial_values(weights | state["posterior"].joint.means()), not episode.number)
         noise = [HeldOutNoise(bound, state, episode)] if NOISE in model.trainable() else []
         episode = noise[0].episode if noise else episode
 
         carried = with_prior(bound, state["posterior"])
         first = episode.examples.batch(slice(2)), {"head": episode.head}
-        guide = Guide(
-            carried, self.family, *first, init_scale=self.init_scale, batches=lambda: self._calls(episode)
-        )
+        guide = Guide(carried, self.family, *first, init_scale=self.init_scale, batches=lambda: self._calls(episode))
         watchers = noise + self.watchers(guide, episode)
         points = [value for name, value in bound.values.items() if name != NOISE]
         learned = [parameter for parameter in (*guide.parameters(), *points) if parameter.requires_grad]
@@ -119,9 +110,7 @@ class VariationalMethod(Method):
 
         posterior = guide.posterior()
         weights = {name: value.detach() for name, value in bound.values.items() if name not in posterior}
-        return {"weights": weights, "posterior": posterior} | (
-            {"residuals": noise[0].residuals} if noise else {}
-        )
+        return {"weights": weights, "posterior": posterior} | ({"residuals": noise[0].residuals} if noise else {})
 
     def _calls(self, episode: Episode) -> Iterator[Call]:
         return ((batch, {"head": episode.head, "size": episode.size}) for batch in self.batches(episode))

@@ -66,9 +66,7 @@ class VCL(VariationalMethod):
                 raise ValueError("most_components needs a Mixture with gate='network' and estimator='exact'.")
             check_count("most_components", self.most_components, least=self.family.components)
         if self.variances == "natural" and not self._takes_curvature:
-            raise ValueError(
-                "variances='natural' needs Kronecker, or MeanField with FullScale, or a mixture of them."
-            )
+            raise ValueError("variances='natural' needs Kronecker, or MeanField with FullScale, or a mixture of them.")
         if self.kl_weight == 0 and (self.variances == "natural" or isinstance(self.base, Kronecker)):
             raise ValueError("Variances from curvature need a kl_weight above 0.")
 
@@ -82,9 +80,7 @@ class VCL(VariationalMethod):
         elif not callable(model):
             raise ValueError(f"The model must be a Pyro model or a cl.BayesianNet, not {model!r}.")
         elif self.variances == "natural":
-            raise ValueError(
-                "variances='natural' is for a BayesianNet. Your own model's are fitted to convergence."
-            )
+            raise ValueError("variances='natural' is for a BayesianNet. Your own model's are fitted to convergence.")
         if self.most_components and not (
             isinstance(model, BayesianNet) and set(model.trainable()) <= {*model.bayesian(), NOISE}
         ):
@@ -93,9 +89,7 @@ class VCL(VariationalMethod):
             )
         is_drawn = getattr(self.family, "estimator", "exact") != "exact"
         if self.optimizer == "lbfgs" and (isinstance(model, BayesianNet) or is_drawn):
-            raise ValueError(
-                "optimizer='lbfgs' is for your own small models, and for mixtures with estimator='exact'."
-            )
+            raise ValueError("optimizer='lbfgs' is for your own small models, and for mixtures with estimator='exact'.")
 
     def init(self, model: Any) -> State:
         if isinstance(model, BayesianNet):
@@ -105,18 +99,14 @@ class VCL(VariationalMethod):
     def defaults(self, model: Any, episode: Episode) -> dict[str, Any]:
         if episode.call is not None:
             return own_model_defaults(self, model, episode, episode.call)
-        variances = self.variances or (
-            "natural" if self._takes_curvature and self.kl_weight != 0 else "learned"
-        )
+        variances = self.variances or ("natural" if self._takes_curvature and self.kl_weight != 0 else "learned")
         return super().defaults(model, episode) | network_defaults(self, model, episode, variances)
 
     def update(self, model: Any, state: State, episode: Episode) -> State:
         if episode.call is not None:
             return self._update_own(model, state, episode, episode.call)
         if self.most_components is not None:
-            return adaptive_update(
-                replace(self, most_components=None), self.most_components, model, state, episode
-            )
+            return adaptive_update(replace(self, most_components=None), self.most_components, model, state, episode)
         return super().update(model, state, episode)
 
     def watchers(self, guide: Guide, episode: Episode) -> list[Any]:
@@ -134,9 +124,7 @@ class VCL(VariationalMethod):
             elbo = self.elbo(balanced=self.optimizer == "lbfgs")
             with pyro.validation_enabled(False):  # The guide's own first run has validated the data.
                 if self.optimizer == "lbfgs":
-                    converge(
-                        parameters, lambda: elbo.evaluate(prior, guide, *call), episode, self.steps(episode)
-                    )
+                    converge(parameters, lambda: elbo.evaluate(prior, guide, *call), episode, self.steps(episode))
                 else:
                     self.descend(parameters, self._own_losses(prior, guide, elbo, episode, call), episode)
             learned = {name: leaf.detach().clone() for name, leaf in points.items()}
@@ -146,9 +134,7 @@ class VCL(VariationalMethod):
             "observations": guide.observations,
         }
 
-    def _own_losses(
-        self, model: Model, guide: Guide, elbo: BoundELBO, episode: Episode, call: Call
-    ) -> Iterator[Terms]:
+    def _own_losses(self, model: Model, guide: Guide, elbo: BoundELBO, episode: Episode, call: Call) -> Iterator[Terms]:
         for step, (rows, _) in enumerate(self.batches(episode)):
             guide.anneal(step / max(1, self.steps(episode) - 1))
             if len(rows) == episode.size:

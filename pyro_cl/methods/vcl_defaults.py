@@ -43,9 +43,7 @@ _OWN_CLASSES = _Hold(100.0, 60.0, smoothing=0.5, lr=3e-3)
 _REGRESSION = _Hold(20.0, 10.0, smoothing=0.4, lr=2e-3, kl_weight=0.03, learned_scale=3.0)
 
 
-def network_defaults(
-    method: VariationalMethod, model: BayesianNet, episode: Episode, variances: str
-) -> dict[str, Any]:
+def network_defaults(method: VariationalMethod, model: BayesianNet, episode: Episode, variances: str) -> dict[str, Any]:
     hold, is_kronecker = _hold(model, episode), isinstance(method.base, Kronecker)
     defaults = {
         "epochs": method.epochs_for(episode, 12 if is_kronecker else 10, 300),
@@ -66,9 +64,7 @@ def network_defaults(
 def _hold(model: BayesianNet, episode: Episode) -> _Hold:
     weights = {name: tensor.to(episode.device) for name, tensor in model.network.tensors().items()}
     with torch.no_grad():
-        likelihood = without_events(
-            likelihood_at(model, weights, episode.examples.batch(slice(2))[0], episode.head)
-        )
+        likelihood = without_events(likelihood_at(model, weights, episode.examples.batch(slice(2))[0], episode.head))
     if not isinstance(likelihood, Categorical | Bernoulli):
         return _REGRESSION
     if model.network.heads != 1:
@@ -81,16 +77,11 @@ def _hold(model: BayesianNet, episode: Episode) -> _Hold:
     # A network learns a small task by heart, and its Fisher then understates what it must keep.
     smallness = min(1.0, max(0.0, math.log(20_000 / episode.size, 20)))
     return _Hold(
-        *(
-            usual + smallness * (small - usual)
-            for usual, small in zip(_SHARED, _SHARED_AND_SMALL, strict=True)
-        )
+        *(usual + smallness * (small - usual) for usual, small in zip(_SHARED, _SHARED_AND_SMALL, strict=True))
     )
 
 
-def own_model_defaults(
-    method: VariationalMethod, model: Model, episode: Episode, call: Call
-) -> dict[str, Any]:
+def own_model_defaults(method: VariationalMethod, model: Model, episode: Episode, call: Call) -> dict[str, Any]:
     """Untempered, and long enough to converge."""
     guide = Guide(model, None, *call)
     numbers = sum(site.shape.numel() for site in guide.sites.values())
@@ -104,16 +95,9 @@ def own_model_defaults(
     affordable = _MOST_SCORED_VALUES // (episode.size + numbers) if trial.particles.vectorise else 0
     if optimizer == "lbfgs":
         if is_random:
-            raise ValueError(
-                "optimizer='lbfgs' needs all the data in every step: no batch_size or subsample."
-            )
+            raise ValueError("optimizer='lbfgs' needs all the data in every step: no batch_size or subsample.")
         # Noise can be whitened only with more than four particles for each latent number.
         particles = max(32, min(affordable, max(512, 4 * numbers + 32)))
         return shared | {"epochs": 2000, "particles": particles - particles % 2}
     epochs = method.epochs_for(episode, 1, 2000, episode.size)
-    return shared | {
-        "epochs": epochs,
-        "lr": 0.05,
-        "schedule": "cosine",
-        "particles": max(2, min(affordable, 16)),
-    }
+    return shared | {"epochs": epochs, "lr": 0.05, "schedule": "cosine", "particles": max(2, min(affordable, 16))}

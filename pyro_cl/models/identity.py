@@ -13,10 +13,7 @@ __all__ = ["check_same_model", "from_recipe", "recipe", "signature"]
 def signature(model: Any) -> dict[str, Any]:
     """What must match for a stored state to mean the same under `model`. Heads may be added."""
     if not isinstance(model, BayesianNet):
-        return {
-            "kind": "Pyro model",
-            "name": getattr(getattr(model, "func", model), "__name__", type(model).__name__),
-        }
+        return {"kind": "Pyro model", "name": getattr(getattr(model, "func", model), "__name__", type(model).__name__)}
     shapes = {f"shape of {name}": list(tensor.shape) for name, tensor in model.network.tensors().items()}
     layers = {f"layer {name}": type(layer).__name__ for name, layer in model.net.named_modules() if name}
     settings = {name: value for name, value in model.describe().items() if name != "net"}
@@ -40,9 +37,7 @@ def recipe(model: Any) -> dict[str, Any] | None:
     kind = next((name for name, known in NAMED.items() if type(likelihood) is known), None)
     if kind is None or any(model.patterns[role] for role in ("pretrained", "frozen")):
         return None
-    noise = (
-        {"noise": likelihood.noise, "outputs": likelihood.outputs} if isinstance(likelihood, Gaussian) else {}
-    )
+    noise = {"noise": likelihood.noise, "outputs": likelihood.outputs} if isinstance(likelihood, Gaussian) else {}
     net = {"sizes": model.net.sizes, "heads": len(model.net.heads), "dropout": model.net.dropout}
     return {"net": net, "likelihood": kind, "noise": noise, "prior_scale": model.prior_scale} | model.patterns
 

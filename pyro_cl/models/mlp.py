@@ -63,11 +63,7 @@ class MLP(MultiHead):
         for inputs, outputs in itertools.pairwise(sizes[:-1]):
             layers += [nn.Linear(inputs, outputs), activation(), *([nn.Dropout(dropout)] if dropout else [])]
         super().__init__(nn.Sequential(*layers), sizes[-2], sizes[-1], heads)
-        self.sizes, self.dropout, self.is_plain = (
-            [int(size) for size in sizes],
-            dropout,
-            activation is nn.ReLU,
-        )
+        self.sizes, self.dropout, self.is_plain = ([int(size) for size in sizes], dropout, activation is nn.ReLU)
         self.gain = gain
         self.reset_parameters()
 

@@ -64,15 +64,9 @@ class BayesianNet:
         check_number("prior_scale", prior_scale)
         self.network = Network(net, as_likelihood(likelihood))
         self.prior_scale = prior_scale
-        patterns = {
-            "pretrained": "*" if pretrained is True else pretrained or (),
-            "point": point,
-            "frozen": frozen,
-        }
+        patterns = {"pretrained": "*" if pretrained is True else pretrained or (), "point": point, "frozen": frozen}
         patterns["bayesian"] = "*" if bayesian is None else bayesian
-        self.patterns = {
-            role: [given] if isinstance(given, str) else list(given) for role, given in patterns.items()
-        }
+        self.patterns = {role: [given] if isinstance(given, str) else list(given) for role, given in patterns.items()}
         self.learns_statistics = not pretrained
         self.values: Weights = {}
         self.prefix = f"net-{uuid.uuid4().hex[:12]}"
@@ -86,24 +80,20 @@ class BayesianNet:
         parameters = self.network.parameters()
         if not parameters:
             raise ValueError("The network has no parameters.")
-        chosen = {
-            role: set(matching(given, parameters, "parameter")) for role, given in self.patterns.items()
-        }
+        chosen = {role: set(matching(given, parameters, "parameter")) for role, given in self.patterns.items()}
         self._pretrained = chosen["pretrained"]
         self._frozen = chosen["frozen"] | {name for name, p in parameters.items() if not p.requires_grad}
         self._trainable = [name for name in parameters if name not in self._frozen]
         self._bayesian = chosen["bayesian"] - chosen["point"] - self._frozen - {NOISE}
         self._layers, self._heads = self.network.layers(), self.network.heads
-        self._statements: dict[int, dict[str, tuple[Distribution, Hint]]] = {}
+        self._statements: dict[int, dict[str, tuple[Any, Hint]]] = {}
         self._points: dict[int, list[str]] = {}
 
     def trainable(self, head: int | None = None) -> list[str]:
         """The parameters that are not frozen: those that a task with this head uses, or all of them."""
         if self._heads != self.network.heads:  # The user has added a head.
             self._assign_roles()
-        return [
-            name for name in self._trainable if head is None or self.network.head_of(name) in (None, head)
-        ]
+        return [name for name in self._trainable if head is None or self.network.head_of(name) in (None, head)]
 
     def bayesian(self, head: int | None = None) -> list[str]:
         return [name for name in self.trainable(head) if name in self._bayesian]
@@ -142,9 +132,7 @@ class BayesianNet:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, prefix=f"net-{uuid.uuid4().hex[:12]}")
 
-    def __call__(
-        self, x: Tensor, y: Tensor | None = None, head: int | None = None, size: int | None = None
-    ) -> Tensor:
+    def __call__(self, x: Tensor, y: Tensor | None = None, head: int | None = None, size: int | None = None) -> Tensor:
         """Where `x` is a minibatch, `size` is the number of examples in the whole task."""
         training = y is not None and torch.is_grad_enabled() and not MEASURING.get()
         outputs, distribution, particle_dims = self.forward(x, head, training)
@@ -157,9 +145,7 @@ class BayesianNet:
             pyro.sample("obs", dist.Independent(distribution, per_row) if per_row else distribution, obs=y)
         return outputs
 
-    def forward(
-        self, x: Tensor, head: int | None, training: bool = False
-    ) -> tuple[Tensor, Distribution, int]:
+    def forward(self, x: Tensor, head: int | None, training: bool = False) -> tuple[Tensor, Distribution, int]:
         """Sample the weights. Gives the outputs, the likelihood, and how many dimensions of particles lead them."""
         weights, lead = self.sample_weights(head)
         head = self.network.head_number(head)
@@ -205,9 +191,7 @@ class BayesianNet:
         """A parameter's first prior."""
         like, is_likelihood = self.values[name], name.startswith(LIKELIHOOD)
         is_centred = name in self._pretrained or is_likelihood
-        loc = (
-            self.network.parameters()[name].detach().to(like, copy=True) if is_centred else like.new_zeros(())
-        )
+        loc = self.network.parameters()[name].detach().to(like, copy=True) if is_centred else like.new_zeros(())
         kernel = self.values.get(name.removesuffix("bias") + "weight", like) if name in self._layers else like
         default = _GAIN / math.sqrt(kernel[0].numel()) if kernel.dim() > 1 else 1.0
         scale = like.new_full((), _LIKELIHOOD_PRIOR_SCALE if is_likelihood else self.prior_scale or default)

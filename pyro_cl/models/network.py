@@ -60,9 +60,7 @@ class Network:
 
     def head_of(self, name: str) -> int | None:
         """The head that a tensor belongs to, or `None` if all tasks share it."""
-        return (
-            int(name.split(".")[1]) if self.takes_head and self.heads and name.startswith("heads.") else None
-        )
+        return int(name.split(".")[1]) if self.takes_head and self.heads and name.startswith("heads.") else None
 
     def parameters(self) -> dict[str, nn.Parameter]:
         named = dict(self.module.named_parameters())
@@ -72,9 +70,7 @@ class Network:
 
     def tensors(self) -> Weights:
         """The module's own parameters and buffers."""
-        return {
-            name: t.detach() for name, t in (self.parameters() | dict(self.module.named_buffers())).items()
-        }
+        return {name: t.detach() for name, t in (self.parameters() | dict(self.module.named_buffers())).items()}
 
     def redrawn_tensors(self) -> Weights:
         """`tensors` after each layer's `reset_parameters`, on a copy. Others keep their values."""
@@ -98,12 +94,7 @@ class Network:
         }
 
     def outputs(
-        self,
-        weights: Mapping[str, Tensor],
-        x: Tensor,
-        head: int,
-        training: bool = False,
-        statistics: bool = False,
+        self, weights: Mapping[str, Tensor], x: Tensor, head: int, training: bool = False, statistics: bool = False
     ) -> Tensor:
         """The module's outputs. With `statistics`, BatchNorm uses the batch's and updates those in `weights`."""
         own = {name: weight for name, weight in weights.items() if not name.startswith(LIKELIHOOD)}
@@ -119,8 +110,7 @@ class Network:
         flipped = [
             layer
             for layer in self.module.modules()
-            if layer.training
-            != (training and (statistics or not getattr(layer, "track_running_stats", False)))
+            if layer.training != (training and (statistics or not getattr(layer, "track_running_stats", False)))
         ]
         for layer in flipped:
             layer.training = not layer.training

@@ -98,9 +98,7 @@ class ClassPrediction:
 def _class_terms(draws: Draws, is_binary: bool) -> Iterator[tuple[Tensor, Tensor]]:
     for weight, likelihood in draws:
         logits = likelihood.logits  # type: ignore[attr-defined]
-        log_probs = (
-            torch.nn.functional.logsigmoid(torch.stack([-logits, logits], -1)) if is_binary else logits
-        )
+        log_probs = torch.nn.functional.logsigmoid(torch.stack([-logits, logits], -1)) if is_binary else logits
         yield log_probs + math.log(weight), weight * _entropy(log_probs)
 
 

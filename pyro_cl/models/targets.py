@@ -31,9 +31,7 @@ def check_data(network: Network, first_rows: Tensor, y: Tensor | None, head: int
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             outputs = network.outputs(weights, x, head)
     except (RuntimeError, IndexError) as error:
-        raise ValueError(
-            f"The network cannot take rows of x with the shape {tuple(x.shape[1:])}: {error}"
-        ) from error
+        raise ValueError(f"The network cannot take rows of x with the shape {tuple(x.shape[1:])}: {error}") from error
     if outputs.shape[:1] != x.shape[:1]:
         raise ValueError(f"The network gave outputs of shape {tuple(outputs.shape)} for {len(x)} rows of x.")
     if y is not None:
@@ -53,6 +51,4 @@ def check_targets(y: Tensor, distribution: Distribution) -> None:
         wrong = ~distribution.support.check(y)
         advice = f"that is outside the support of the {type(distribution).__name__} likelihood"
     if wrong.any():
-        raise ValueError(
-            f"y holds the label {y[wrong].flatten()[0].item():g}, which is out of range: {advice}."
-        )
+        raise ValueError(f"y holds the label {y[wrong].flatten()[0].item():g}, which is out of range: {advice}.")
