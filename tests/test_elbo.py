@@ -58,7 +58,7 @@ def test_the_kl_is_theorem_1_for_each_gate(gate):
 def test_one_component_equals_mean_field():
     model, (x, y) = small_net(), blobs()
     guides = [cl.Guide(model, family, args=(x, y), init_scale=0.3) for family in (cl.MeanField(), cl.Mixture(1))]
-    plain, single = (terms(model, guide, x, y, particles=4000) for guide in guides)
+    plain, single = (terms(model, guide, x, y, particles=40_000) for guide in guides)
     assert single.kl == approx(plain.kl, rel=1e-6)
     assert single.log_likelihood == approx(plain.log_likelihood, rel=0.01)
 

@@ -8,6 +8,7 @@ from support import approx
 
 import pyro_cl as cl
 from pyro_cl.distributions.bound import matched_bound
+from pyro_cl.distributions.diagonal import DiagonalNormal, blended, diagonal_kl
 from pyro_cl.distributions.scale_mixture import ScaleMixture
 
 GRID = torch.linspace(-40, 40, 160_001, dtype=torch.float64)
@@ -107,3 +108,28 @@ def test_the_scale_mixture_matches_torch_and_is_finite_in_the_tails():
     assert torch.allclose(prior.log_prob(values).double(), reference.log_prob(values.double()), rtol=1e-5)
     q = dist.Normal(torch.tensor(0.3).double(), 0.05)
     assert prior.divergence_bound(q) == approx(quadrature_kl(q, reference), abs=1e-3)
+
+
+def test_the_gradients_that_are_written_by_hand_match_finite_differences():
+    def everything(logits, locs, variances):
+        stacked, prior = DiagonalNormal(locs, variance=variances), dist.Normal(0.3, 0.7)
+        collapsed = blended(logits.softmax(0), stacked)
+        bound = matched_bound(logits, logits.flip(0), diagonal_kl(stacked, prior, kept=2))
+        return (
+            collapsed.mean,
+            collapsed.variance,
+            bound,
+            diagonal_kl(stacked, prior, kept=1),
+            diagonal_kl(stacked, prior),
+        )
+
+    assert torch.autograd.gradcheck(everything, [(0.2 + torch.rand(3, 4).double()).requires_grad_() for _ in range(3)])
+
+
+def test_many_gates_at_once_have_the_relaxed_distribution():
+    logits = torch.tensor([0, 0.7, -0.5])
+    q = cl.MixtureDistribution(logits[:, None].expand(3, 30_000), dist.Normal(torch.zeros(3, 30_000), 1.0), 0.5)
+    stock_draws = dist.RelaxedOneHotCategorical(torch.tensor(0.5), logits=logits).sample([30_000])
+    assert all(
+        stats.ks_2samp(ours, theirs).pvalue > 0.001 for ours, theirs in zip(q.draw_gate(), stock_draws.T, strict=True)
+    )

@@ -3,6 +3,8 @@
 Every argument has the components first. Any dimensions after them index separate gates.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,24 @@ _LEAST_LOG_SHARE = -50.0
 
 def matched_bound(log_q: Tensor, log_p: Tensor, divergences: Tensor) -> Tensor:
     """KL(pi_q || pi_p) + sum_k pi_q,k KL(q_k || p_k): Theorem 1 of Phan et al. (2022)."""
-    return (log_q.exp() * (log_q - log_p + divergences)).sum(0)
+    return _Matched.apply(log_q, log_p, divergences)
+
+
+class _Matched(torch.autograd.Function):
+    """With a gate per weight, each pass over these tensors counts, and autograd would make twice as many."""
+
+    @staticmethod
+    def forward(ctx: Any, log_q: Tensor, log_p: Tensor, divergences: Tensor) -> Tensor:
+        weights = log_q.exp()
+        terms = (divergences - log_p).add_(log_q).mul_(weights)
+        ctx.save_for_backward(weights, terms)
+        return terms.sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weights, terms = ctx.saved_tensors
+        share = weights * grad
+        return torch.addcmul(share, terms, grad), -share if ctx.needs_input_grad[1] else None, share
 
 
 def variational_bound(log_q: Tensor, log_p: Tensor, divergences: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import Distribution, LowRankMultivariateNormal, MultivariateNormal, Normal, kl_divergence
 
 from .bound import matched_bound, variational_bound
-from .diagonal import DiagonalNormal, summed_kl
+from .diagonal import DiagonalNormal, diagonal_kl
 from .gaussian import is_elementwise, value_shape, without_events
 from .joint import Factor, Joint
 from .kronecker import KroneckerNormal
@@ -63,12 +63,27 @@ def closed_divergence(q: Joint, p: Joint, search: bool, elementwise: bool = Fals
     # A prior with no gate counts as K equal components.
     log_p = gates[0].log_weights if gates else log_q.new_full((), -math.log(count))
     if not gates or (len(log_p) == count and not search):
-        return matched_bound(log_q, log_p, torch.stack([between(k, k) for k in range(count)]))
+        matched = _stacked(q, p, 1 + len(gate_shape))
+        return matched_bound(
+            log_q, log_p, torch.stack([between(k, k) for k in range(count)]) if matched is None else matched
+        )
     table = torch.stack([torch.stack([between(a, b) for b in range(len(log_p))]) for a in range(count)])
     bound = variational_bound(log_q, log_p, table)
     if len(log_p) != count:
         return bound
     return torch.minimum(bound, matched_bound(log_q, log_p, table.diagonal().movedim(-1, 0)))
+
+
+def _stacked(q: Joint, p: Joint, kept: int) -> Tensor | None:
+    """The KLs between matched components all at once, if every one is a diagonal Gaussian."""
+    priors, terms = {tuple(factor.shapes): factor for factor in p.factors}, []
+    for factor in q.factors:
+        prior = priors.get(tuple(factor.shapes))
+        sides = [f and (f.mixture.stacked if f.mixture else f.distribution) for f in (factor, prior)]
+        if not (factor.mixture and isinstance(sides[0], Normal) and isinstance(sides[1], Normal)):
+            return None
+        terms.append(diagonal_kl(sides[0], sides[1], kept))
+    return sum(terms[1:], terms[0])
 
 
 def _gateless(q: Joint, p: Joint, elementwise: bool) -> Tensor:
@@ -82,13 +97,13 @@ def _factor(q: Factor, pieces: Sequence[Factor], elementwise: bool) -> Tensor:
     if len(pieces) == 1 and list(pieces[0].shapes) == list(q.shapes):
         sides = q.distribution, pieces[0].distribution
         if not elementwise and isinstance(sides[0], Normal) and isinstance(sides[1], Normal):
-            return summed_kl(sides[0], sides[1])
+            return diagonal_kl(sides[0], sides[1])
         return _divergence(*sides)
     if isinstance(kronecker := q.distribution, KroneckerNormal) and kronecker.rows is kronecker.columns is None:
         normals = [piece.distribution for name in q.shapes for piece in pieces if name in piece.shapes]
         if len(normals) == len(q.shapes) and all(isinstance(normal, Normal) for normal in normals):
             loc, variance = as_matrix([n.mean for n in normals]), as_matrix([n.variance for n in normals])
-            return summed_kl(kronecker.rotated, DiagonalNormal(loc, variance=variance))
+            return diagonal_kl(kronecker.rotated, DiagonalNormal(loc, variance=variance))
     entropy = q.distribution.entropy()
     return -entropy.sum() + sum(_piece_cross_entropy(q, piece) for piece in pieces) if pieces else -entropy
 

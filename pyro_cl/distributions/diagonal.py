@@ -1,4 +1,4 @@
-"""A diagonal Gaussian and the sums over it that a training step spends its time on, with gradients by hand."""
+"""A diagonal Gaussian, and the two operations on it that fill a training step, with their gradients by hand."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal, kl_divergence
 from torch.distributions.utils import lazy_property
 
-__all__ = ["DiagonalNormal", "blend", "summed_kl"]
+__all__ = ["DiagonalNormal", "blended", "diagonal_kl"]
 
 
 class DiagonalNormal(dist.Normal):
@@ -38,48 +38,52 @@ class DiagonalNormal(dist.Normal):
         return dist.Normal(self.loc, self.scale, validate_args=False).expand(batch_shape)
 
 
-def summed_kl(q: Normal, p: Normal) -> Tensor:
-    """KL(q || p), summed."""
-    if p.loc.requires_grad or p.scale.requires_grad:
-        return kl_divergence(q, p).sum()
+def diagonal_kl(q: Normal, p: Normal, kept: int = 0) -> Tensor:
+    """KL(q || p), summed over all but the first `kept` dimensions of `q`."""
     precision = p.precision if isinstance(p, DiagonalNormal) else p.variance.reciprocal()
-    return _SummedKL.apply(q.loc, q.variance, p.loc, precision)
+    if p.loc.requires_grad or precision.requires_grad:
+        return kl_divergence(q, p).reshape(*q.batch_shape[:kept], -1).sum(-1)
+    return _DiagonalKL.apply(q.loc, q.variance, p.loc, precision, kept)
 
 
-class _SummedKL(torch.autograd.Function):
+class _DiagonalKL(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loc: Tensor, variance: Tensor, prior_loc: Tensor, precision: Tensor) -> Tensor:
+    def forward(ctx: Any, loc: Tensor, variance: Tensor, prior_loc: Tensor, precision: Tensor, kept: int) -> Tensor:
         offset = loc - prior_loc
         pull, ratio = offset * precision, variance * precision
-        ctx.save_for_backward(pull, ratio, variance)
         # (ratio - 1) - log(ratio), element by element, cannot cancel to below 0 near q = p.
         excess = ratio - 1
-        return excess.sub_(ratio.log()).addcmul_(offset, pull).sum() / 2
+        twice = torch.sub(excess, ratio.log_(), out=ratio).addcmul_(offset, pull)
+        ctx.save_for_backward(pull, excess, variance)
+        return (twice if kept == loc.dim() else twice.flatten(kept).sum(-1)).mul_(0.5)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        pull, ratio, variance = ctx.saved_tensors
-        by_variance = (ratio - 1).div_(variance).mul_(grad / 2) if ctx.needs_input_grad[1] else None
-        return pull * grad, by_variance, None, None
+        pull, excess, variance = ctx.saved_tensors
+        grad = grad.view(grad.shape + (1,) * (pull.dim() - grad.dim()))
+        by_variance = (excess / variance).mul_(grad * 0.5) if ctx.needs_input_grad[1] else None
+        return pull * grad, by_variance, None, None, None
 
 
-def blend(weights: Tensor, values: Sequence[Tensor]) -> Tensor:
-    """sum_k weights[k] values[k], for one weight each."""
-    return _Blend.apply(weights, *values)
+def blended(gate: Tensor, stacked: Normal) -> DiagonalNormal:
+    """N(sum_k gate_k mu_k, sum_k gate_k^2 sigma_k^2), for a gate of the stacked components' own shape."""
+    loc, variance = _Blended.apply(gate, stacked.loc, stacked.variance)
+    return DiagonalNormal(loc, variance=variance)
 
 
-class _Blend(torch.autograd.Function):
+class _Blended(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, *values: Tensor) -> Tensor:
-        ctx.save_for_backward(weights, *values)
-        total = values[0] * weights[0]
-        for k in range(1, len(values)):
-            total.addcmul_(values[k], weights[k])
-        return total
+    def forward(ctx: Any, gate: Tensor, locs: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+        weighted = gate * variances
+        ctx.save_for_backward(gate, locs, weighted)
+        loc, variance = gate[0] * locs[0], gate[0] * weighted[0]
+        for k in range(1, len(gate)):
+            loc.addcmul_(gate[k], locs[k])
+            variance.addcmul_(gate[k], weighted[k])
+        return loc, variance
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights, *values = ctx.saved_tensors
-        flat, needed = grad.flatten(), ctx.needs_input_grad
-        by_weight = torch.stack([flat.dot(value.flatten()) for value in values]) if needed[0] else None
-        return by_weight, *(grad * weights[k] if needed[k + 1] else None for k in range(len(values)))
+    def backward(ctx: Any, by_loc: Tensor, by_variance: Tensor) -> tuple[Tensor | None, ...]:
+        gate, locs, weighted = ctx.saved_tensors
+        by_gate = (locs * by_loc).addcmul_(weighted, by_variance, value=2)
+        return by_gate, gate * by_loc, (gate * by_variance).mul_(gate) if ctx.needs_input_grad[2] else None

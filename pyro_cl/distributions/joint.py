@@ -126,7 +126,7 @@ class Joint:
     def count_branches(self) -> float:
         """In how many ways the gates can choose."""
         gates = [group.gate for group in self.groups() if group.gate]
-        bits = sum(gate.batch_shape.numel() * math.log2(len(gate.components)) for gate in gates)
+        bits = sum(gate.batch_shape.numel() * math.log2(gate.count) for gate in gates)
         return round(2**bits) if bits < 64 else math.inf
 
     def branches(self) -> Iterator[tuple[Tensor | float, "Joint"]]:
@@ -158,7 +158,7 @@ def _choices(group: Joint) -> list[tuple[Tensor | float, Joint]]:
         return [(1.0, group)]
     if not mixture.batch_shape:
         return [(weight, group.component(k)) for k, weight in enumerate(mixture.weights)]
-    one_hot = torch.eye(len(mixture.components)).to(mixture.logits)
+    one_hot = torch.eye(mixture.count).to(mixture.logits)
     picks = itertools.product(range(len(one_hot)), repeat=mixture.batch_shape.numel())
     gates = [one_hot[:, list(pick)].view(mixture.logits.shape) for pick in picks]
     shapes = group.factors[0].shapes

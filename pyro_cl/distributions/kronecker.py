@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints, kl_divergence, register_kl
 
-from .diagonal import DiagonalNormal, summed_kl
+from .diagonal import DiagonalNormal, diagonal_kl
 from .marginal import Coordinates, marginal
 from .precision import Precision, as_matrix, from_matrix, rotate, unrotate
 
@@ -79,7 +79,7 @@ def _(q: KroneckerNormal, p: KroneckerNormal) -> Tensor:
     if q.shapes != p.shapes:
         raise NotImplementedError
     if q.rows is p.rows and q.columns is p.columns:
-        return summed_kl(q.rotated, p.rotated)
+        return diagonal_kl(q.rotated, p.rotated)
     # The trace and the quadratic form need only q's marginals in p's basis. The determinant is q's own.
     loc = rotate(unrotate(q.rotated.loc, q.rows, q.columns), p.rows, p.columns)
     marginals = Normal(loc, q.variance_in_basis(p.rows, p.columns).sqrt(), validate_args=False)

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints
 from torch.distributions.utils import lazy_property
 
-from .diagonal import DiagonalNormal, blend
+from .diagonal import DiagonalNormal, blended
 from .gaussian import is_elementwise, value_shape
 
 __all__ = ["MixtureDistribution"]
+
+_MANY_LOGITS = 64
 
 
 class MixtureDistribution(dist.TorchDistribution):
@@ -20,7 +22,7 @@ class MixtureDistribution(dist.TorchDistribution):
 
     Args:
         logits: `(K,)` for one gate over the whole value, or `(K, *shape)` for a gate per coordinate.
-        components: K distributions of one shape.
+        components: K distributions of one shape, or one Normal that has them stacked along its first dimension.
         temperature: that of the relaxed gate.
         estimator: how training treats the gate: "relaxed", "straight-through" or "exact".
         shared: whether the gate is the one that all shared mixtures of a `Joint` have in common.
@@ -32,20 +34,37 @@ class MixtureDistribution(dist.TorchDistribution):
     def __init__(
         self,
         logits: Tensor,
-        components: Sequence[Distribution],
+        components: Sequence[Distribution] | Normal,
         temperature: Tensor | float = 1.0,
         estimator: str = "relaxed",
         shared: bool = False,
     ) -> None:
-        self.logits, self.components = logits, tuple(components)
+        self.logits, self.count, self._given = logits, len(logits), components
         self.temperature, self.estimator, self.shared = temperature, estimator, shared
-        shape = value_shape(components[0])
+        shape = components.batch_shape[1:] if isinstance(components, Normal) else value_shape(components[0])
         gated = logits.dim() - 1
         super().__init__(shape[:gated], shape[gated:], validate_args=False)
 
     def replace(self, **changes: Any) -> "MixtureDistribution":
-        names = ("logits", "components", "temperature", "estimator", "shared")
-        return MixtureDistribution(**{name: getattr(self, name) for name in names} | changes)
+        fields = {name: getattr(self, name) for name in ("logits", "temperature", "estimator", "shared")}
+        return MixtureDistribution(**fields | {"components": self._given} | changes)
+
+    @lazy_property
+    def components(self) -> tuple[Distribution, ...]:
+        if not isinstance(self._given, Normal):
+            return tuple(self._given)
+        return tuple(
+            DiagonalNormal(loc, variance=v) for loc, v in zip(self._given.loc, self._given.variance, strict=True)
+        )
+
+    @lazy_property
+    def stacked(self) -> Normal | None:
+        """Diagonal Gaussian components as one Normal, so that an operation covers all of them."""
+        if isinstance(self._given, Normal):
+            return self._given
+        if not all(isinstance(component, Normal) for component in self._given):
+            return None
+        return DiagonalNormal(self.locs, variance=torch.stack([component.variance for component in self._given]))
 
     @property
     def support(self) -> constraints.Constraint:
@@ -55,7 +74,7 @@ class MixtureDistribution(dist.TorchDistribution):
     def log_weights(self) -> Tensor:
         return self.logits.log_softmax(0)
 
-    @property
+    @lazy_property
     def weights(self) -> Tensor:
         return self.log_weights.exp()
 
@@ -79,32 +98,41 @@ class MixtureDistribution(dist.TorchDistribution):
 
     def draw_gate(self, sample_shape: Sequence[int] = (), hard: bool = False) -> Tensor:
         """A Gumbel-softmax draw, components first. A hard one is one-hot, with the relaxed gradient."""
-        temperature = torch.as_tensor(self.temperature, device=self.logits.device)
-        logits = self.logits.movedim(0, -1).float()
-        relaxed = dist.RelaxedOneHotCategorical(temperature, logits=logits, validate_args=False)
-        gate = relaxed.rsample(torch.Size(sample_shape)).movedim(-1, 0).to(self.logits.dtype)
+        temperature, logits = torch.as_tensor(self.temperature, device=self.logits.device), self.logits.float()
+        if sample_shape or logits.numel() < _MANY_LOGITS:
+            relaxed = dist.RelaxedOneHotCategorical(temperature, logits=logits.movedim(0, -1), validate_args=False)
+            gate = relaxed.rsample(torch.Size(sample_shape)).movedim(-1, 0).to(self.logits.dtype)
+        else:  # The same draw with the components kept first, where a softmax over so few is three times as fast.
+            gumbel = torch.rand_like(logits).clamp_(min=1e-20).log_().neg_().log_()
+            gate = torch.addcdiv(gumbel.div_(-temperature), logits, temperature).softmax(0).to(self.logits.dtype)
         if hard:
             gate = torch.zeros_like(gate).scatter(0, gate.argmax(0, keepdim=True), 1.0) + (gate - gate.detach())
         return gate
 
     def given(self, gate: Tensor) -> Normal:
         """Algorithm 1's draw given its gate y, which is exactly N(sum y_k mu_k, sum y_k^2 sigma_k^2)."""
-        loc = self._blend(gate, [component.mean for component in self.components])
-        variance = self._blend(gate.square(), [component.variance for component in self.components])
-        return DiagonalNormal(loc, variance=variance)
+        assert self.stacked is not None
+        if gate.shape == self.stacked.batch_shape:
+            return blended(gate, self.stacked)
+        variance = self._blend(gate * gate, self.stacked.variance)
+        return DiagonalNormal(self._blend(gate, self.stacked.loc), variance=variance)
 
-    def _blend(self, gate: Tensor, values: Tensor | Sequence[Tensor]) -> Tensor:
+    def _blend(self, gate: Tensor, values: Tensor | list[Tensor]) -> Tensor:
+        """sum_k gate[k] values[k]"""
+        values = values if isinstance(values, Tensor) else torch.stack(values)
         if gate.dim() == 1:
-            return blend(gate, list(values))
-        weights = gate.view(gate.shape + (1,) * self.event_dim).unbind(0)
-        total = weights[0] * values[0]
-        for weight, value in zip(weights[1:], values[1:], strict=True):
-            total = torch.addcmul(total, weight, value)
-        return total
+            return (gate[None] @ values.reshape(self.count, -1)).view(values.shape[1:])
+        gate = gate.view(gate.shape + (1,) * self.event_dim)
+        depth = max(gate.dim(), values.dim())
+        gate, values = (
+            t if t.dim() == depth else t.view(self.count, *[1] * (depth - t.dim()), *t.shape[1:])
+            for t in (gate, values)
+        )
+        return (gate * values).sum(0)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         gate = self.draw_gate(sample_shape, hard=self.estimator != "relaxed")
-        if isinstance(self.components[0], Normal):
+        if self.stacked is not None:
             return self.given(gate).rsample()
         return self.sample_given(gate, sample_shape)
 

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 
 __all__ = ["CONVOLUTIONS", "Layer", "Owner", "ReusedWeight", "StandIn", "plain", "replace_tensors"]
 
 CONVOLUTIONS = functional.conv1d, functional.conv2d, functional.conv3d
+
+_NOTHING = torch.empty(0)
 
 Layer = Callable[..., Tensor]
 
@@ -19,7 +22,7 @@ class ReusedWeight(Exception):
 
 class Owner:
     def stand_in(self, name: str) -> Tensor:
-        tensor = StandIn()
+        tensor = StandIn(_NOTHING, requires_grad=False)
         tensor.owner, tensor.site = self, name
         return tensor
 
@@ -36,7 +39,7 @@ class Owner:
         return None
 
 
-class StandIn(Tensor):
+class StandIn(nn.Parameter):
     """It is empty, so code that gets round `__torch_function__` fails loudly."""
 
     owner: Owner

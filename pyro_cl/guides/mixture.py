@@ -14,7 +14,7 @@ from ..effects.site import Site, matching
 from ..settings import as_plain, check_choice, check_count, check_number, from_plain
 from .auto import as_family
 from .family import Block, Family
-from .mean_field import MeanField
+from .mean_field import Diagonal, MeanField, diagonal_of
 from .scales import Scale
 
 __all__ = ["Gated", "Mixture"]
@@ -63,7 +63,7 @@ class Mixture(Family):
             raise ValueError("The base of a mixture cannot be a mixture. Raise components instead.")
         is_diagonal = isinstance(base, MeanField)
         estimator = self.estimator or ("relaxed" if is_diagonal else "exact")
-        gate = self.gate or ("network" if estimator == "exact" else "site")
+        gate = self.gate or ("network" if estimator == "exact" else "weight")
         if not is_diagonal and (estimator != "exact" or gate == "weight"):
             raise ValueError(
                 f"{type(base).__name__} components need estimator='exact' and a 'site' or 'network' gate: "
@@ -154,6 +154,8 @@ class Gated(nn.Module):
 
     def forward(self) -> MixtureDistribution:
         logits = functional.pad(self.logits, (0, 0) * (self.logits.dim() - 1) + (1, 0))
-        components = [without_events(component()) for component in self.components]
+        modules: list[Any] = list(self.components)
+        is_stacked = len(modules) > 1 and type(modules[0]) is Diagonal
+        components = diagonal_of(modules) if is_stacked else [without_events(module()) for module in modules]
         shared = self.family.gate == "network"
         return MixtureDistribution(logits, components, self.temperature, str(self.family.estimator), shared)

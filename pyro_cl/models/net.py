@@ -142,7 +142,8 @@ class BayesianNet:
                 check_targets(y, distribution)
         per_row = len(distribution.batch_shape) - particle_dims - 1
         with pyro.plate("data", dim=-1), poutine.scale(scale=1.0 if size is None else size / len(x)):
-            pyro.sample("obs", dist.Independent(distribution, per_row) if per_row else distribution, obs=y)
+            site: Any = dist.Independent(distribution, per_row) if per_row else distribution
+            pyro.sample("obs", site, obs=y)
         return outputs
 
     def forward(self, x: Tensor, head: int | None, training: bool = False) -> tuple[Tensor, Distribution, int]:
