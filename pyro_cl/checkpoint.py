@@ -15,7 +15,7 @@ from .effects.posterior import Fit, Posterior
 from .effects.site import Site
 from .effects.stand_in import replace_tensors
 from .guides.family import Block
-from .settings import from_plain
+from .settings import from_plain, is_described
 
 __all__ = ["FORMAT", "available", "read", "write", "write_atomically"]
 
@@ -123,7 +123,7 @@ def _restore(value: Any, family: Any) -> Any:
 
 
 def _restore_fit(stored: dict[str, Any], family: Any) -> Fit:
-    if family is None or family.describe() != stored["family"]:
+    if family is None or not is_described(family, stored["family"]):
         family = from_plain(stored["family"])
     sites = tuple(
         Site(**site | {"shape": torch.Size(site["shape"]), "support": _restore_support(*site["support"])})

@@ -16,7 +16,7 @@ from .models.net import BayesianNet
 from .models.prediction import ClassPrediction, Prediction
 from .models.targets import check_data
 
-__all__ = ["Intake"]
+__all__ = ["Intake", "own_tensor"]
 
 Record = Mapping[str, Any]
 
@@ -49,18 +49,18 @@ class Intake:
         elif y is not None and classes and not task:
             y, classes = self._numbered(as_tensor(y, "y").tolist(), classes)
         examples = as_examples(x, y)
-        likelihood = self.model.network.likelihood
-        # A fixed noise is in the user's units, so only a learned one lets the targets be scaled.
-        is_scaled = schema.scaling and isinstance(likelihood, Gaussian) and likelihood.noise is None
-        encoding = self.encoding or (
-            Encoding.fit(schema, examples.x, examples.y if is_scaled else None) if schema.scaling else Encoding(schema)
-        )
+        encoding = self.encoding or self._fit_encoding(schema, examples)
         record = {"name": task.name if task else None, "head": head, "classes": classes}
         record |= {"target_shape": list(examples.y.shape[1:])} | (
             {} if self.history else {"encoding": encoding.describe()}
         )
         examples = examples.replace(y=encoding.scaled_targets(examples.y)).then(encoding.inputs)
-        check_data(self.model.network, examples.batch(slice(2))[0], examples.y, head)
+        try:
+            check_data(self.model.network, examples.batch(slice(2))[0], examples.y, head)
+        except ValueError as error:
+            if task or not classes or "out of range" not in str(error):
+                raise
+            raise ValueError(f"With this task, head {head} has more labels than outputs: {classes}.") from None
         like = next(iter(self.model.network.tensors().values())).new_empty(0, device=self.device)
         return examples.to(self.device).then(partial(self.model.network.inputs, like=like)), record
 
@@ -85,6 +85,17 @@ class Intake:
             prediction = prediction.rescaled(*(moment.to(self.device) for moment in self.encoding.targets))
         return prediction
 
+    def _fit_encoding(self, schema: Schema, examples: Examples) -> Encoding:
+        likelihood, y = self.model.network.likelihood, examples.y.double()
+        # A fixed noise or a pretrained network is in the user's units already.
+        may_scale = (
+            isinstance(likelihood, Gaussian) and likelihood.noise is None and not self.model.patterns["pretrained"]
+        )
+        # A network's prior and step size are made for outputs near unit scale.
+        is_far = y.mean(0).abs().max() > 5 or not 0.1 < y.std(0, correction=0).max() < 5
+        targets = y if may_scale and (schema.scaling or is_far) else None
+        return Encoding.fit(schema, examples.x if schema.scaling else None, targets)
+
     def _classes(self, head: int) -> Any:
         return next((record["classes"] for record in reversed(self.history) if record["head"] == head), None)
 
@@ -108,6 +119,12 @@ class Intake:
         known = [*(classes or ()), *sorted(set(labels).difference(classes or ()), key=str)]
         numbers = {label: number for number, label in enumerate(known)}
         return torch.tensor([numbers[label] for label in labels], dtype=torch.long), known
+
+
+def own_tensor(values: Any) -> Tensor:
+    """An array or a stream's data as a user's own model expects it: in torch's default precision."""
+    tensor = as_tensor(values, "Each array")
+    return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
 
 
 def _is_frame(x: Any) -> bool:

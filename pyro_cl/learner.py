@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,14 +18,14 @@ from .effects.isolation import isolated
 from .effects.posterior import Posterior
 from .effects.site import Patterns
 from .effects.stand_in import replace_tensors
-from .intake import Intake
+from .intake import Intake, own_tensor
 from .methods.episode import Episode
 from .methods.method import Method, Predictor
 from .methods.state import State
 from .models.identity import check_same_model, recipe, signature
 from .models.net import BayesianNet
 from .models.prediction import Prediction
-from .settings import check_count, from_plain
+from .settings import check_count, from_plain, is_described
 
 __all__ = ["Learner"]
 
@@ -180,8 +181,9 @@ class Learner:
 
     def _own_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         if len(args) == 1 and isinstance(args[0], Task):
-            args = tuple(t.float() if t.dtype == torch.float64 else t for t in (args[0].train.x, args[0].train.y))
-        return replace_tensors((args, dict(kwargs)), Tensor, lambda tensor: tensor.to(self.device))
+            args = own_tensor(args[0].train.x), own_tensor(args[0].train.y)
+        call = replace_tensors((args, dict(kwargs)), np.ndarray, own_tensor)
+        return replace_tensors(call, Tensor, lambda tensor: tensor.to(self.device))
 
     def _own_episode(self, call: Call) -> Episode:
         rows = torch.arange(count_rows(call))
@@ -218,8 +220,9 @@ class Learner:
     def restore(cls, content: Mapping[str, Any], model: Any, method: Method | None, device: Any) -> "Learner":
         """`load`, from what `checkpoint.read` gave."""
         check_same_model(content["model"], signature(model))
-        method = method or from_plain(content["method"])
-        if method.describe() != content["method"]:
+        if method is None:
+            method = from_plain(content["method"])
+        elif not is_described(method, content["method"]):
             raise ValueError(f"The checkpoint was made with other settings: {content['method']}.")
         learner = cls(model, method, content["seed"], device=device, local=content["local"])
         learner._learned = content["state"], content["history"]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-__all__ = ["Settings", "as_plain", "check_choice", "check_count", "check_number", "from_plain"]
+__all__ = ["Settings", "as_plain", "check_choice", "check_count", "check_number", "from_plain", "is_described"]
 
 
 class Settings:
@@ -45,6 +45,14 @@ def from_plain(value: Any) -> Any:
     if kind not in classes:
         raise ValueError(f"The stored settings use {kind}, which is not defined. Import or define it first.")
     return classes[kind](**fields)
+
+
+def is_described(value: Any, stored: Any) -> bool:
+    """Whether `value` agrees with everything in `stored`, which may come from before a setting existed."""
+    value = as_plain(value)
+    if isinstance(value, dict) and isinstance(stored, dict):
+        return all(key in value and is_described(value[key], item) for key, item in stored.items())
+    return bool(value == stored)
 
 
 def _descendants(cls: type) -> Iterator[type]:

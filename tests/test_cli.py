@@ -10,7 +10,7 @@ from support import ROOT, approx
 
 from pyro_cl.cli import main
 
-SMALL = ["--hidden", "16", "--epochs", "20", "--lr", "0.02"]
+SMALL = ["--hidden", "48", "--epochs", "40", "--lr", "0.02"]
 
 
 @pytest.fixture(autouse=True)

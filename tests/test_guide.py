@@ -266,3 +266,13 @@ def test_mistakes_get_an_error_that_names_the_cause(action, message):
 def test_an_unknown_site_of_a_posterior_lists_the_known_ones():
     with pytest.raises(KeyError, match="w, b"):
         fitted()["v"]
+
+
+def test_parallel_predictive_works_where_only_the_data_are_in_a_plate():
+    def model(x, y=None):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", len(x)):
+            pyro.sample("y", dist.Normal(slope * x, 1.0), obs=y)
+
+    guide = cl.Guide(model, cl.FullCovariance(), args=(Y, Y))
+    assert Predictive(model, guide=guide, num_samples=5, parallel=True)(Y[:3])["y"].shape == (5, 3)

@@ -216,3 +216,18 @@ def test_a_learner_on_cuda_learns_and_loads_on_the_cpu(method, tmp_path):
     assert learner.predict(x, 0).probs.is_cuda
     learner.save(tmp_path / "run.pt")
     assert (cl.Learner.load(tmp_path / "run.pt", model).predict(x, 0).mode == y).float().mean() > 0.9
+
+
+def test_targets_far_from_unit_scale_are_learned_from_plain_tensors():
+    x = torch.randn(300, 1)
+    learner = cl.Learner(cl.BayesianNet(cl.MLP([1, 16, 1]), "gaussian"), cl.VCL(cl.MeanField()))
+    prediction = learner.update(x, 200 + 50 * x[:, 0] + 2 * torch.randn(300)).predict(torch.tensor([[-1.0], [1.0]]))
+    assert prediction.mean.tolist() == approx([150, 250], abs=4)
+
+
+def test_counts_have_intervals_and_spare_outputs_no_label():
+    counts = cl.Learner(cl.BayesianNet(nn.Linear(4, 1), "poisson"), cl.Finetune(epochs=200, lr=0.05))
+    ends = counts.update(0 * X, torch.full((20,), 4.0)).predict(0 * X[:1]).interval(0.9)
+    assert [end.item() for end in ends] == [1, 8]
+    spare = cl.Learner(cl.BayesianNet(cl.MLP([4, 9])), cl.Finetune(epochs=1)).update(X, ["a", "b"] * 10)
+    assert set(spare.predict(9 * torch.randn(50, 4)).labels) == {"a", "b"}

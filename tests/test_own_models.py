@@ -238,3 +238,48 @@ def test_diagnostics_of_a_mixture(distance, gap):
     assert row.components_collapsed == (distance == 0)
     guide.blocks[0].logits.data.fill_(9)
     assert cl.diagnostics.collapse(guide.posterior()).loc["mean", "weights_collapsed"]
+
+
+def heights(y):
+    mean = pyro.sample("mean", dist.Normal(0.0, 1000.0))
+    with pyro.plate("data", len(y)):
+        pyro.sample("y", dist.Normal(mean, 10.0), obs=y)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [cl.VCL(), cl.VCL(cl.MeanField(), batch_size=50), cl.VCL(cl.Mixture(3))],
+    ids=["plain", "batches", "relaxed"],
+)
+def test_every_default_path_reaches_data_far_from_unit_scale(method):
+    y = 170 + 10 * torch.randn(100)
+    found = cl.Learner(heights, method).update(y.double().numpy()).posterior["mean"]
+    assert found.mean == approx(y.mean(), abs=0.3)
+    assert found.stddev == approx(1.0, rel=0.4 if isinstance(method.family, cl.Mixture) else 0.1)
+
+
+def summed(y):
+    pyro.factor("fit", dist.Normal(pyro.sample("mean", dist.Normal(0.0, 1.0)), 1.0).log_prob(y).sum())
+
+
+def bounded(high, y):
+    pyro.sample("y", dist.Normal(pyro.sample("a", dist.Uniform(0.0, high)), 1.0), obs=y)
+
+
+ROWS = torch.linspace(0, 1, 30)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda: learn(regression, None, [(ROWS[:, None], ROWS[:, None])]), "would score every pair"),
+        (lambda: learn(summed, None, [(ROWS,)], batch_size=10), "'fit' depends on the rows"),
+        (lambda: learn(schools, None, [(ROWS,)], ["effect"], batch_size=10), "Leave batch_size unset"),
+        (lambda: learn(bounded, None, [(10.0, ROWS[1]), (100.0, ROWS[1])]), "'a' now has the support"),
+        (lambda: learn(subsampled, None, [(ROWS,)], epochs=1, lr=0.1).predict(ROWS), "subsampled plate"),
+        (lambda: learn(normal_mean, None, [(ROWS,)], ["men"]), "'men' matches no latent site"),
+    ],
+)
+def test_what_would_be_silently_wrong_is_refused(action, message):
+    with pytest.raises(ValueError, match=message):
+        action()

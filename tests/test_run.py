@@ -1,7 +1,10 @@
+import functools
 import json
 
 import filelock
 import numpy as np
+import pandas
+import pyro
 import pytest
 import torch
 from support import approx, regression, small_net, small_stream
@@ -90,3 +93,15 @@ def test_a_folder_with_another_experiment_or_writer_is_refused(tmp_path):
 def test_a_model_that_does_not_fit_the_stream_is_refused(model, stream, options, message):
     with pytest.raises(ValueError, match=message):
         cl.run(model, METHOD, stream, **options)
+
+
+def test_an_own_model_with_other_numbers_is_another_experiment(tmp_path):
+    def model(x, y=None, width=1.0):
+        slope = pyro.sample("slope", pyro.distributions.Normal(0.0, width))
+        pyro.sample("y", pyro.distributions.Normal(x @ torch.ones(1) * slope, 1.0).to_event(1), obs=y)
+
+    x = np.random.randn(60)
+    stream = cl.streams.by_column(cl.datasets.load(pandas.DataFrame({"x": x, "y": 2 * x, "t": [0, 1] * 30}), "y"), "t")
+    assert cl.run(model, cl.VCL(), stream, out=tmp_path).acc > 0.95
+    with pytest.raises(ValueError, match="fingerprint model"):
+        cl.run(functools.partial(model, width=0.01), cl.VCL(), stream, out=tmp_path)

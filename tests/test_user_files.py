@@ -171,3 +171,14 @@ def test_scaling_sees_only_the_first_tasks_training_rows_and_predictions_come_ba
     learner.update(stream[0]).update(stream[1])
     assert learner.history[0]["encoding"]["features"][0].item() == approx(stream[0].train.x.mean().item(), abs=1e-6)
     assert learner.predict(pandas.DataFrame({"X": [1e6, 1e6 + 1]})).mean.tolist() == approx([500, 540], abs=1)
+
+
+def test_codes_keep_their_spelling_and_words_for_missing_are_no_values(tmp_path):
+    coded = [(*row[:3], ["01", "02"][i // 5]) for i, row in enumerate(ROWS)]
+    assert load(tmp_path, text(rows=coded)).classes == ("01", "02")
+    with pytest.raises(ValueError, match="'NA' means that the label is missing"):
+        load(tmp_path, text(rows=with_cell(2, 3, "NA")))
+    with pytest.raises(ValueError, match="'NA' is not a plain number"):
+        load(tmp_path, text(rows=[("NA" if i else "1", *row[1:]) for i, row in enumerate(ROWS)]))
+    frame = pandas.DataFrame({"zip": pandas.Categorical([10, 20] * 3, [10, 20, 30]), "y": list("aaabbb")})
+    assert cl.datasets.load(frame, "y").schema.categories == {"zip": ("10", "20", "30")}

@@ -144,6 +144,6 @@ def _from_table(
     if label is None:
         raise ValueError("Say which column of the table holds the targets, with label= (--label).")
     table = Table(read_table(source, [label]) if isinstance(source, Path) else source, decimal)
-    labels = table.values(label)
+    labels = table.labels(label, regression)
     x, schema = table.features([label, *ignore])
     return labelled(source.name if isinstance(source, Path) else "table", x, labels, schema, regression, test)

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas
 
-__all__ = ["cell_error", "decimal_marks", "looks_numeric", "parse_numbers"]
+__all__ = ["cell_error", "decimal_marks", "is_missing", "looks_numeric", "parse_numbers"]
 
 _SPACE = "[ '\u2019\u00a0\u202f]"
 _SIGN, _EXPONENT = "[-+\u2212]?", r"(?:[eE][-+]?\d+)?"
@@ -11,6 +11,7 @@ _PATTERNS = {
     mark: rf"{_SIGN}(?:(?:\d+|[1-9]\d{{0,2}}(?:(?:[{other}]|{_SPACE})\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+){_EXPONENT}"
     for mark, other in (".,", ",.")
 }
+_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?"]
 _WITH_UNIT = r"[-+(]*[$€£¥]? ?[-+]?[\d.,' ]*\d ?[%$€£¥]?[-)]?"
 
 
@@ -25,10 +26,15 @@ def _matches(column: pandas.Series, pattern: str) -> np.ndarray:
     return column.str.fullmatch(pattern).to_numpy(bool)
 
 
+def is_missing(column: pandas.Series) -> np.ndarray:
+    return column.isin(_MISSING).to_numpy(bool)
+
+
 def looks_numeric(column: pandas.Series) -> bool:
     """Whether most cells are numbers. The rest are then mistakes, not categories."""
-    sample = column.iloc[:: max(1, len(column) // 1000)]
-    return bool(_matches(sample, "|".join([*_PATTERNS.values(), _WITH_UNIT])).mean() >= 0.5)
+    sample = column[~is_missing(column)]
+    sample = sample.iloc[:: max(1, len(sample) // 1000)]
+    return sample.empty or bool(_matches(sample, "|".join([*_PATTERNS.values(), _WITH_UNIT])).mean() >= 0.5)
 
 
 def decimal_marks(column: pandas.Series) -> set[str]:

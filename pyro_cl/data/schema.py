@@ -60,10 +60,13 @@ class Encoding:
     targets: tuple[Tensor, Tensor] | None = None
 
     @classmethod
-    def fit(cls, schema: Schema, x: Tensor, y: Tensor | None) -> "Encoding":
-        """Targets are scaled only if `y` is given."""
-        numbers = schema.numbers(x)
-        features = _moments(numbers.flatten() if schema.scaling == "all" else numbers) if schema.scaling else None
+    def fit(cls, schema: Schema, x: Tensor | None, y: Tensor | None) -> "Encoding":
+        """Only what is given is scaled."""
+        features = (
+            None
+            if x is None
+            else _moments(schema.numbers(x).flatten() if schema.scaling == "all" else schema.numbers(x))
+        )
         return cls(schema, features, None if y is None else _moments(y))
 
     def inputs(self, raw: Tensor) -> Tensor:

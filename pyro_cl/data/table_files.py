@@ -45,7 +45,10 @@ def read_table(path: Path, wanted: Collection[str]) -> pandas.DataFrame:
         raise ValueError(f"{path} is not a regular table, counting from its header: {str(error).strip()}") from None
     cells = cells.fillna("").apply(lambda column: column.str.strip())
     cells.index = pandas.RangeIndex(skipped + 1, skipped + 1 + len(cells), name="line")
-    frame = _named_columns(cells[(cells != "").any(axis=1)], path)
+    is_kept = (cells != "").any(axis=1)
+    if width == 1:  # Here a blank row between others is an empty cell.
+        is_kept = is_kept[::-1].cummax()[::-1]
+    frame = _named_columns(cells[is_kept], path)
     frame.attrs["delimiter"] = delimiter
     return frame
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..settings import check_choice
-from .numerals import cell_error, decimal_marks, looks_numeric, parse_numbers
+from .numerals import cell_error, decimal_marks, is_missing, looks_numeric, parse_numbers
 from .schema import Schema, column_key
 
 __all__ = ["Table"]
@@ -58,8 +58,22 @@ class Table:
     def values(self, name: object) -> np.ndarray:
         """A column as numbers if most of it is, and otherwise as text."""
         column = self.column(name)
+        if isinstance(self.frame[self._own_name(name)].dtype, pandas.CategoricalDtype):
+            return column.to_numpy(str)
         is_text = not pandas.api.types.is_numeric_dtype(column) and not looks_numeric(column)
         return column.to_numpy(str) if is_text else self._numbers(column)
+
+    def labels(self, name: object, regression: bool | None) -> np.ndarray:
+        """Like `values`, but classes such as 01 and 1.10 keep their spelling, and no word for missing is a class."""
+        column = self.column(name)
+        if pandas.api.types.is_numeric_dtype(column):
+            return self.values(name)
+        if (missing := is_missing(column)).any():
+            raise cell_error(column, missing, "{cell} means that the label is missing. Fill it in, or remove the row.")
+        is_code = column.str.fullmatch(r"0\d+").any() or (
+            regression is False and not column.str.fullmatch(r"-?\d+([.,]0+)?").all()
+        )
+        return column.to_numpy(str) if is_code and not regression else self.values(name)
 
     def _numbers(self, column: pandas.Series) -> np.ndarray:
         is_text = not pandas.api.types.is_numeric_dtype(column)
@@ -91,6 +105,8 @@ class Table:
         for name in (str(name) for key, name in self.names.items() if key not in skipped):
             values = self.values(name)
             if values.dtype.kind == "U":
+                declared = getattr(self.frame[self._own_name(name)].dtype, "categories", pandas.Index([]))
+                values = np.concatenate([values, declared.astype(str).to_numpy(str)])
                 codes, kinds = pandas.factorize(np.char.lower(values))
                 if len(kinds) > min(MOST_CATEGORIES, max(10, len(values) // 2)):
                     raise ValueError(
@@ -98,7 +114,7 @@ class Table:
                         "Leave it out with ignore= (--ignore)."
                     )
                 categories[name] = tuple(values[np.unique(codes, return_index=True)[1]].tolist())
-                values = codes
+                values = codes[: len(self.frame)]
             columns[name] = values
         if not columns:
             raise ValueError("The table has no columns left to use as features.")
@@ -120,7 +136,8 @@ class Table:
         codes = pandas.Index([value.lower() for value in known]).get_indexer(column.str.lower())
         if (codes < 0).any():
             listed = ", ".join(known[:10]).replace("{", "{{").replace("}", "}}")
-            raise cell_error(column, codes < 0, f"{{cell}} is not one of the values in the training data: {listed}.")
+            advice = "A pandas Categorical in the first task can declare values that come later."
+            raise cell_error(column, codes < 0, f"{{cell}} is not one of the known values: {listed}. {advice}")
         return codes
 
 

@@ -155,7 +155,8 @@ def _coordinates(distribution: Distribution) -> Distribution:
 
 
 def seeded_draws(distribution: Distribution) -> Tensor:
-    count = max(100, min(_DRAWS, _MOST_DRAWN_VALUES // value_shape(distribution).numel()))
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
+    size = value_shape(distribution).numel() * getattr(distribution, "count", 1)
+    count = max(100, min(_DRAWS, _MOST_DRAWN_VALUES // size))
+    with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        torch.default_generator.manual_seed(0)
         return distribution.sample(torch.Size([count]))

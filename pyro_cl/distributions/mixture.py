@@ -138,7 +138,8 @@ class MixtureDistribution(dist.TorchDistribution):
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         with torch.no_grad():
-            return self.sample_given(self.draw_gate(sample_shape, hard=True), sample_shape)
+            gate = self.draw_gate(sample_shape, hard=True)
+            return self._blend(gate, [part.sample(torch.Size(sample_shape)).to(gate) for part in self.components])
 
     def sample_given(self, gate: Tensor, sample_shape: Sequence[int]) -> Tensor:
         return self._blend(gate, [part.rsample(torch.Size(sample_shape)) for part in self.components])

@@ -35,6 +35,7 @@ class Offer(SiteHandler):
             site = self.sites[msg["name"]]
             prior = msg["fn"]
             member = Member(self, site, self.subsample(msg, site), prior.batch_shape, prior.event_shape)
+            member.replaced = prior
             msg["fn"] = self.members[site.name] = member
 
     def _pyro_post_sample(self, msg: Message) -> None:
@@ -63,6 +64,7 @@ class Member(dist.TorchDistribution):
     ) -> None:
         self.offer, self.site, self.subsample = offer, site, subsample
         self.group = offer.groups[site.name]
+        self.replaced: Any = None
         self.drawn: tuple[Tensor, Tensor] | None = None
         super().__init__(batch_shape, event_shape, validate_args=False)
 

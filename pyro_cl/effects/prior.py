@@ -36,7 +36,7 @@ def local_sites(sites: Iterable[Site], local: Patterns | None) -> list[str]:
     """The sites that `local` names. If it is `None`, no site may be in a plate."""
     by_name = {site.name: site for site in sites}
     if local is not None:
-        return matching(local, by_name, "latent site")
+        return matching(local, by_name, "latent site", later=True)
     if unclear := [name for name, site in by_name.items() if site.plates]:
         raise ValueError(
             f"Site {unclear[0]!r} is inside plate {by_name[unclear[0]].plates[0]!r}, which does not say whether the "

@@ -61,13 +61,17 @@ def by_layer(sites: Iterable[Site]) -> list[tuple[Site, ...]]:
     return [tuple(sorted(block, key=lambda site: -len(site.shape))) for block in blocks.values()]
 
 
-def matching(patterns: Patterns, names: Iterable[str], kind: str) -> list[str]:
-    """The names that equal a pattern or match it as a shell glob. A pattern that matches none is an error."""
+def matching(patterns: Patterns, names: Iterable[str], kind: str, later: bool = False) -> list[str]:
+    """The names that equal a pattern or match it as a shell glob. A pattern that matches none is an error.
+
+    With `later`, a pattern with a `*` may match none, because its names are still to come.
+    """
     names, found = list(names), set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         matches = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
-        if not matches:
+        if not matches and not (later and "*" in pattern):
             listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-            raise ValueError(f"{pattern!r} matches no {kind}. There are: {listed}.")
+            advice = f" For one that only a later task has, write '{pattern}*'." if later else ""
+            raise ValueError(f"{pattern!r} matches no {kind}. There are: {listed}.{advice}")
         found |= matches
     return [name for name in names if name in found]

@@ -69,4 +69,12 @@ class Substitution(SiteHandler):
 
 def log_density(msg: Message, dtype: torch.dtype | None = None) -> Tensor:
     """A sample statement's term in the model's log density."""
-    return scale_and_mask(msg["fn"].log_prob(msg["value"]), msg["scale"], msg["mask"]).sum(dtype=dtype)
+    likelihood, value = msg["fn"], msg["value"]
+    log_prob = likelihood.log_prob(value)
+    given = value.shape[: value.dim() - len(likelihood.event_shape)]
+    if log_prob.numel() > max(likelihood.batch_shape.numel(), given.numel()):
+        raise ValueError(
+            f"Site {msg['name']!r} has a value of shape {tuple(given)} and a distribution of shape "
+            f"{tuple(likelihood.batch_shape)}, which would score every pair of them. Give them one shape."
+        )
+    return scale_and_mask(log_prob, msg["scale"], msg["mask"]).sum(dtype=dtype)

@@ -12,7 +12,7 @@ from pyro.distributions import Delta, Unit
 from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to, constraints
 
-from ..distributions.unconstrained import support_of
+from ..distributions.unconstrained import scalar_support, support_of
 from .member import Member
 from .plates import Message, SiteHandler, select
 from .prior import Carry, Model
@@ -87,6 +87,7 @@ class Survey(SiteHandler):
         site = self.sites[name] = Site(name, shape, support, len(prior.batch_shape), plates, hint and hint.layer)
         if isinstance(prior, Member) and isinstance(prior.offer, Carry):
             self.carry = prior.offer
+            _check_same_support(site, prior.replaced)
             self.carried.add(name)
             self.starts[name] = _carried_start(prior, hint is not None)
         elif hint:
@@ -142,6 +143,24 @@ def _support(name: str, prior: Distribution) -> constraints.Constraint:
     except NotImplementedError:
         raise ValueError(f"Site {name!r} has the support {support}, which has no map to the real line.") from None
     return support
+
+
+def _check_same_support(site: Site, declared: Distribution | None) -> None:
+    if declared is None:  # A plate outside has expanded the site.
+        return
+    support = support_of(declared)
+    ends = [
+        (getattr(scalar_support(s), end, None) for s in (site.support, support))
+        for end in ("lower_bound", "upper_bound")
+    ]
+    for old, new in ends:
+        if (old is None) != (new is None) or (
+            old is not None and not torch.isin(torch.as_tensor(new), torch.as_tensor(old)).all()
+        ):
+            raise ValueError(
+                f"Site {site.name!r} now has the support {support}, but its carried posterior lies on {site.support}. "
+                "Give it one support in all tasks, or name it in local=."
+            )
 
 
 def _missing_data(model: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:

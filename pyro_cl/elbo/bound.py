@@ -37,6 +37,7 @@ class BoundELBO(ELBO):
         kl: "bound", or "sampled" for an estimate of the true KL at every site.
         fast: whether to vectorise the particles and draw layers' outputs in place of their weights.
         balanced: use stratified, moment-matched Gaussian noise and sum in float64, for fits on fixed noise.
+            Each component then stands alone, whatever the estimator.
 
     Attributes:
         terms: the parts of the last evaluation.
@@ -96,6 +97,9 @@ class BoundELBO(ELBO):
         """Joints without gates, with their weights and particles. A prior that particles score needs `hard` gates."""
         if q.is_exact:
             return ((weight, branch, self.num_particles) for weight, branch in q.branches())
+        if self.balanced and q.gate:  # One fixed draw of the gates would leave most components unfitted.
+            shares = q.gate.weights.detach().reshape(q.gate.count, -1).mean(1)
+            return ((share, q.component(k), self.num_particles) for k, share in enumerate(shares))
         # Particles that share one draw of the gates are still unbiased, and can share their layers' moments.
         draws = 1 if self.particles.fast else self.num_particles
         return ((1 / draws, q.collapse(hard), self.num_particles // draws) for _ in range(draws))

@@ -61,7 +61,7 @@ def compare(
         workers: how many local processes to use.
         client: a `dask.distributed.Client`, to run on its cluster instead.
         out: a folder for every result and the report. Repeating the call resumes from it.
-        options: `draws` and `device`, as for `run`.
+        options: `draws`, `device` and `local`, as for `run`.
     """
     candidates = {str(name): list(m) if isinstance(m, Sequence) else [m] for name, m in dict(methods).items()}
     if not candidates or not all(candidates.values()):
@@ -69,7 +69,7 @@ def compare(
     seeds = _seeds(seeds)
     check_count("workers", workers)
     check_choice("baseline", baseline, candidates)
-    if unknown := options.keys() - {"draws", "device"}:
+    if unknown := options.keys() - {"draws", "device", "local"}:
         raise TypeError(f"compare() got an unexpected keyword argument {min(unknown)!r}")
     streams = {seed: stream(seed) if callable(stream) else stream for seed in seeds}
     first = streams[seeds[0]]
@@ -80,7 +80,12 @@ def compare(
     folder = None if out is None else Path(out)
     described = {name: [method.describe() for method in own] for name, own in candidates.items()}
     experiment = describe_run(model, next(iter(candidates.values()))[0], first) | {"method": described}
-    experiment |= {"order": list(candidates), "seeds": seeds, "draws": options.get("draws")}
+    experiment |= {
+        "order": list(candidates),
+        "seeds": seeds,
+        "draws": options.get("draws"),
+        "local": options.get("local"),
+    }
     claim = (
         contextlib.nullcontext()
         if folder is None

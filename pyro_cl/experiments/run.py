@@ -14,6 +14,8 @@ import torch
 from .. import checkpoint
 from ..data.schema import Encoding
 from ..data.stream import SCENARIOS, Stream
+from ..effects.site import Patterns
+from ..intake import own_tensor
 from ..learner import Learner
 from ..methods.method import Method
 from ..methods.state import tensors_in
@@ -39,6 +41,7 @@ def run(
     score_on: str = "test",
     draws: int = 30,
     device: torch.device | str = "cpu",
+    local: Patterns | None = None,
     out: str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> Result:
@@ -48,12 +51,14 @@ def run(
         model: a `BayesianNet`, or your own Pyro model with the arguments `(x, y=None)`.
         score_on: "test", or "validation" for choosing settings.
         draws: posterior draws for each prediction.
+        local: as for `Learner`.
         out: a folder for the result and for a checkpoint after each task. Repeating the run resumes from it.
     """
     check_run(model, method, stream, score_on)
     check_count("draws", draws)
-    learner = Learner(model, method, seed, device=device, progress=progress)
+    learner = Learner(model, method, seed, device=device, local=local, progress=progress)
     config = describe_run(model, method, stream) | {"seed": learner.seed, "score_on": score_on, "draws": draws}
+    config |= {} if local is None else {"local": learner.local}
     if out is None:
         return _learn(learner, stream, config, None, None)
     folder = Path(out)
@@ -101,14 +106,16 @@ def check_run(model: Any, method: Method, stream: Stream, score_on: str) -> None
 def _learn(
     learner: Learner, stream: Stream, config: dict[str, Any], record: dict[str, Any] | None, path: Path | None
 ) -> Result:
+    is_network = isinstance(learner.model, BayesianNet)
+
     def scores(learner: Learner, full: bool = False) -> list[Score]:
         predictor = functools.cache(lambda head: learner.predictor(head, config["draws"]))
+        read = (lambda x: x) if is_network else lambda x: own_tensor(x).to(learner.device)
         parts = [(task, getattr(task, config["score_on"])) for task in stream]
-        return [score(predictor(task.head)(part.x), part.y, task.scored, full) for task, part in parts]
+        return [score(predictor(task.head)(read(part.x)), part.y, task.scored, full) for task, part in parts]
 
     clock = time.perf_counter()
     if record is None:
-        is_network = isinstance(learner.model, BayesianNet)
         untrained = (
             [s.accuracy for s in scores(learner.primed(stream[0]))] if is_network else [float("nan")] * len(stream)
         )

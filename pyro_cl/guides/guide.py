@@ -1,5 +1,6 @@
 """A guide for any Pyro model."""
 
+import contextlib
 import functools
 import itertools
 import uuid
@@ -16,8 +17,8 @@ from ..effects.calls import count_rows, rows_per_chunk, select_rows
 from ..effects.member import Offer
 from ..effects.plates import Message
 from ..effects.posterior import Posterior, joint_of
-from ..effects.prior import Model
-from ..effects.site import Patterns, Site, matching
+from ..effects.prior import Model, local_sites
+from ..effects.site import Patterns, Site
 from ..effects.survey import survey
 from ..settings import check_number
 from .auto import as_family
@@ -79,7 +80,7 @@ class Guide(nn.Module):
         carried = found.carry.groups.keys() if found.carry else set[str]()
         if local is None and previous.local is not None:
             local = [name for name in found.sites if name in previous and name not in carried]
-        self.local = None if local is None else matching(local, found.sites, "latent site")
+        self.local = None if local is None else local_sites(found.sites.values(), local)
         unused = [fit for fit in previous.fits if all(site.name not in found.sites for site in fit.sites)]
         self.kept = [fit for fit in unused if all(site.name in carried for site in fit.sites)]
 
@@ -165,7 +166,8 @@ class Guide(nn.Module):
         joint = joint_of(fit.factor() for fit in self.fits + self.kept)
         self.register()
         sites = {site.name: site for fit in self.fits + self.kept for site in fit.sites}
-        with _Proposal(joint, sites, self.observations) as proposal:
+        proposal = _Proposal(joint, sites, self.observations)
+        with contextlib.suppress(_AllDrawn), proposal:
             self.run_model(*args, **kwargs)
         return proposal.values
 
@@ -199,3 +201,14 @@ class _Proposal(Offer):
 
     def observed(self, msg: Message) -> None:
         msg["stop"] = True
+
+    def _pyro_post_sample(self, msg: Message) -> None:
+        super()._pyro_post_sample(msg)
+        # Pyro counts a guide's plates from its latents alone, so its particles may lie on the data's dimension.
+        is_vectorised = any(len(member.batch_shape) > member.site.batch_dims for member in self.members.values())
+        if is_vectorised and self.values.keys() == self.sites.keys():
+            raise _AllDrawn
+
+
+class _AllDrawn(Exception):
+    pass

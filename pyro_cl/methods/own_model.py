@@ -1,4 +1,4 @@
-"""What VCL needs in order to fit and query a user's own Pyro model."""
+"""Running a user's own Pyro model on a learner's state."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -7,12 +7,10 @@ from typing import Any
 import pyro
 import torch
 from pyro import poutine
-from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ..effects.calls import Call
-from ..effects.plates import Message
 from ..effects.posterior import Posterior
 from ..effects.prior import Model
 from ..effects.substitution import Substitution
@@ -20,7 +18,7 @@ from ..effects.survey import is_data
 from ..models.prediction import Prediction, average
 from .predictive import predictive_branches
 
-__all__ = ["ScaledData", "point_parameters", "predict"]
+__all__ = ["point_parameters", "predict"]
 
 
 @contextmanager
@@ -51,18 +49,6 @@ def point_parameters(
                 leaves[name].grad = grad
 
 
-class ScaledData(Messenger):
-    """Scales up the observed sites that a minibatch of `rows` rows has cut down from `size`."""
-
-    def __init__(self, rows: int, size: int) -> None:
-        super().__init__()
-        self.rows, self.size = rows, size
-
-    def _pyro_sample(self, msg: Message) -> None:
-        if msg["is_observed"] and self.rows in msg["fn"].shape() + msg["value"].shape:
-            msg["scale"] = msg["scale"] * self.size / self.rows
-
-
 def predict(
     model: Model, posterior: Posterior, state: Mapping[str, Any], call: Call, site: str | None, draws: int
 ) -> Prediction:
@@ -79,6 +65,11 @@ def predict(
         messages = run.others | {n: msg for n, msg in run.observations.items() if is_data(msg)}
         if name not in messages:
             raise ValueError(f"With these arguments the model does not reach its site {name!r}.")
+        if any(run.indices.get(frame.name) is not None for frame in messages[name]["cond_indep_stack"]):
+            raise ValueError(
+                f"Site {name!r} is in a subsampled plate, so a prediction would not line up with your rows. "
+                "Give the model an argument that switches subsampling off, and use it here."
+            )
         return messages[name]["fn"]
 
     def likelihoods() -> Iterator[tuple[float, Distribution]]:

@@ -1,7 +1,7 @@
 """What the methods that fit a guide to a network have in common."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import pyro
@@ -14,6 +14,7 @@ from ..elbo.bound import BoundELBO
 from ..elbo.terms import Terms
 from ..guides.auto import as_family
 from ..guides.guide import Guide
+from ..guides.mean_field import MeanField
 from ..guides.mixture import Mixture
 from ..models.net import BayesianNet
 from ..models.network import NOISE
@@ -32,11 +33,13 @@ class VariationalMethod(Method):
     """A method that fits a guide of `family`.
 
     Args:
+        family: by default `Mixture()` for a network. For your own model it is `FullCovariance()` or, past
+            100 latent numbers, `MeanField()`.
         particles, kl_weight, kl: as for `BoundELBO`.
         init_scale: as for `Guide`.
     """
 
-    family: Any = field(default_factory=Mixture)
+    family: Any = None
     _: KW_ONLY
     particles: int | None = None
     kl_weight: float | None = None
@@ -45,7 +48,8 @@ class VariationalMethod(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "family", as_family(self.family))
+        if self.family is not None:
+            object.__setattr__(self, "family", as_family(self.family))
         check_count("particles", self.particles)
         check_number("kl_weight", self.kl_weight, zero=True)
         check_choice("kl", self.kl, ["bound", "sampled"])
@@ -54,7 +58,7 @@ class VariationalMethod(Method):
     @property
     def base(self) -> Any:
         """The family or, for a mixture, its components' family."""
-        return self.family.base if isinstance(self.family, Mixture) else self.family
+        return self.family.base if isinstance(self.family, Mixture) else self.family or MeanField()
 
     def check(self, model: Any, tasks: int | None) -> None:
         super().check(model, tasks)
@@ -65,7 +69,7 @@ class VariationalMethod(Method):
         return super().init(model) | {"posterior": Posterior()}
 
     def defaults(self, model: Any, episode: Episode) -> dict[str, Any]:
-        return super().defaults(model, episode) | {"schedule": "cosine", "particles": 1}
+        return super().defaults(model, episode) | {"family": Mixture(), "schedule": "cosine", "particles": 1}
 
     def posterior(self, model: Any, state: State) -> Posterior:
         return state["posterior"]
@@ -73,10 +77,10 @@ class VariationalMethod(Method):
     def predictor(self, model: Any, state: State, head: int, draws: int) -> Predictor:
         return posterior_predictor(model, state["posterior"], state["weights"], head, draws)
 
-    def elbo(self, balanced: bool = False) -> BoundELBO:
+    def elbo(self) -> BoundELBO:
         assert self.particles is not None
         assert self.kl_weight is not None
-        return BoundELBO(self.particles, self.kl_weight, str(self.kl), balanced=balanced)
+        return BoundELBO(self.particles, self.kl_weight, str(self.kl))
 
     def objective(self, bound: BayesianNet, carried: Model, guide: Guide) -> Model:
         """The model whose ELBO is maximised. `carried` is `bound` with the last posterior as its prior."""

@@ -1,17 +1,9 @@
 """Variational continual learning (Nguyen et al. 2018), with any guide family."""
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar
 
-import pyro
-
-from ..effects.calls import Call, select_rows
 from ..effects.posterior import Posterior
-from ..effects.prior import Model, local_sites, with_prior
-from ..effects.survey import survey
-from ..elbo.bound import BoundELBO
-from ..elbo.terms import Terms
 from ..guides.guide import Guide
 from ..guides.kronecker import Kronecker
 from ..guides.mean_field import MeanField
@@ -24,10 +16,10 @@ from .adaptive import adaptive_update
 from .curvature_schedule import CurvatureSchedule
 from .episode import Episode
 from .method import Predictor
-from .quasi_newton import converge
+from .own_fit import fit_own_model, own_model_defaults
 from .state import State
 from .variational import VariationalMethod
-from .vcl_defaults import network_defaults, own_model_defaults
+from .vcl_defaults import network_defaults
 
 __all__ = ["VCL"]
 
@@ -46,6 +38,7 @@ class VCL(VariationalMethod):
         smoothing: how much of a classifier's label distribution is made uniform when curvature is measured,
             and of each layer's curvature is spread evenly over its units.
         most_components: let a mixture's count adapt, up to this. See `pyro_cl.methods.adaptive`.
+        warm_start: particles for an L-BFGS fit of your own model that Adam then starts from, or 0 for none.
     """
 
     _: KW_ONLY
@@ -53,6 +46,7 @@ class VCL(VariationalMethod):
     curvature_weight: float | None = None
     smoothing: float | None = None
     most_components: int | None = None
+    warm_start: int | None = None
 
     optimizers: ClassVar[tuple[str, ...]] = ("adam", "sgd", "lbfgs")
 
@@ -61,6 +55,7 @@ class VCL(VariationalMethod):
         check_choice("variances", self.variances, ["learned", "natural"])
         check_number("curvature_weight", self.curvature_weight)
         check_number("smoothing", self.smoothing, zero=True, below=1)
+        check_count("warm_start", self.warm_start, least=0)
         if self.most_components is not None:
             if not (isinstance(self.family, Mixture) and self.family.is_ensemble):
                 raise ValueError("most_components needs a Mixture with gate='network' and estimator='exact'.")
@@ -104,7 +99,7 @@ class VCL(VariationalMethod):
 
     def update(self, model: Any, state: State, episode: Episode) -> State:
         if episode.call is not None:
-            return self._update_own(model, state, episode, episode.call)
+            return fit_own_model(self, model, state, episode, episode.call)
         if self.most_components is not None:
             return adaptive_update(replace(self, most_components=None), self.most_components, model, state, episode)
         return super().update(model, state, episode)
@@ -114,34 +109,6 @@ class VCL(VariationalMethod):
             return []
         weight = (self.curvature_weight or 1.0) / (self.kl_weight or 1.0)
         return [CurvatureSchedule(guide, episode, weight, self.smoothing or 0.0, self.variances == "natural")]
-
-    def _update_own(self, model: Model, state: State, episode: Episode, call: Call) -> State:
-        prior = with_prior(model, state["posterior"])
-        with own_model.point_parameters(model, state["parameters"], lambda: survey(prior, *call)) as points:
-            guide = Guide(prior, self.family, *call, init_scale=self.init_scale)
-            guide.local = local_sites(guide.sites.values(), episode.local)
-            parameters = [*guide.parameters(), *points.values()]
-            elbo = self.elbo(balanced=self.optimizer == "lbfgs")
-            with pyro.validation_enabled(False):  # The guide's own first run has validated the data.
-                if self.optimizer == "lbfgs":
-                    converge(parameters, lambda: elbo.evaluate(prior, guide, *call), episode, self.steps(episode))
-                else:
-                    self.descend(parameters, self._own_losses(prior, guide, elbo, episode, call), episode)
-            learned = {name: leaf.detach().clone() for name, leaf in points.items()}
-        return {
-            "posterior": guide.posterior(),
-            "parameters": state["parameters"] | learned,
-            "observations": guide.observations,
-        }
-
-    def _own_losses(self, model: Model, guide: Guide, elbo: BoundELBO, episode: Episode, call: Call) -> Iterator[Terms]:
-        for step, (rows, _) in enumerate(self.batches(episode)):
-            guide.anneal(step / max(1, self.steps(episode) - 1))
-            if len(rows) == episode.size:
-                yield elbo.evaluate(model, guide, *call)
-            else:
-                scaled = own_model.ScaledData(len(rows), episode.size)(model)
-                yield elbo.evaluate(scaled, guide, *select_rows(call, rows))
 
     def predictor(self, model: Any, state: State, head: int, draws: int) -> Predictor:
         if isinstance(model, BayesianNet):

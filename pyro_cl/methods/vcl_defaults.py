@@ -1,4 +1,4 @@
-"""The settings that VCL resolves for a task. They were chosen on validation data."""
+"""The settings that VCL resolves for a network's task. They were chosen on validation data."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,20 +7,13 @@ import torch
 from torch.distributions import Bernoulli, Categorical
 
 from ..distributions.gaussian import without_events
-from ..effects.calls import Call
-from ..effects.prior import Model
-from ..elbo.bound import BoundELBO
-from ..guides.guide import Guide
 from ..guides.kronecker import Kronecker
 from ..models.net import BayesianNet
 from .episode import Episode
 from .point import likelihood_at
 from .variational import VariationalMethod
 
-__all__ = ["network_defaults", "own_model_defaults"]
-
-_MOST_QUASI_NEWTON_NUMBERS = 20_000
-_MOST_SCORED_VALUES = 10_000_000
+__all__ = ["network_defaults"]
 
 
 class _Hold(NamedTuple):
@@ -66,7 +59,8 @@ def _hold(model: BayesianNet, episode: Episode) -> _Hold:
     with torch.no_grad():
         likelihood = without_events(likelihood_at(model, weights, episode.examples.batch(slice(2))[0], episode.head))
     if not isinstance(likelihood, Categorical | Bernoulli):
-        return _REGRESSION
+        # A first fit has far to go. Later ones must not leave the region where the curvature holds.
+        return _REGRESSION if episode.number else _REGRESSION._replace(lr=0.02)
     if model.network.heads != 1:
         return _OWN_HEAD
     classes = likelihood.logits.shape[-1] if isinstance(likelihood, Categorical) else 2
@@ -79,25 +73,3 @@ def _hold(model: BayesianNet, episode: Episode) -> _Hold:
     return _Hold(
         *(usual + smallness * (small - usual) for usual, small in zip(_SHARED, _SHARED_AND_SMALL, strict=True))
     )
-
-
-def own_model_defaults(method: VariationalMethod, model: Model, episode: Episode, call: Call) -> dict[str, Any]:
-    """Untempered, and long enough to converge."""
-    guide = Guide(model, None, *call)
-    numbers = sum(site.shape.numel() for site in guide.sites.values())
-    trial = BoundELBO(particles=2)
-    trial.evaluate(model, guide, *call)
-    is_random = guide.subsamples or method.batch_size not in ("auto", None)
-    is_random |= getattr(method.family, "estimator", "exact") != "exact"
-    is_small = numbers <= _MOST_QUASI_NEWTON_NUMBERS
-    optimizer = method.optimizer or ("lbfgs" if is_small and not is_random and method.lr is None else "adam")
-    shared = {"batch_size": None, "optimizer": optimizer, "kl_weight": 1.0, "kl": "bound"}
-    affordable = _MOST_SCORED_VALUES // (episode.size + numbers) if trial.particles.vectorise else 0
-    if optimizer == "lbfgs":
-        if is_random:
-            raise ValueError("optimizer='lbfgs' needs all the data in every step: no batch_size or subsample.")
-        # Noise can be whitened only with more than four particles for each latent number.
-        particles = max(32, min(affordable, max(512, 4 * numbers + 32)))
-        return shared | {"epochs": 2000, "particles": particles - particles % 2}
-    epochs = method.epochs_for(episode, 1, 2000, episode.size)
-    return shared | {"epochs": epochs, "lr": 0.05, "schedule": "cosine", "particles": max(2, min(affordable, 16))}

@@ -77,7 +77,8 @@ class ClassPrediction:
     @property
     def labels(self) -> list[int | str]:
         """The most probable class of each row, as the training data named it."""
-        return self.mode.tolist() if self.classes is None else [self.classes[k] for k in self.mode.tolist()]
+        classes = self.classes or range(self.log_probs.shape[-1])  # Spare outputs have no label yet.
+        return [classes[k] for k in self.log_probs[..., : len(classes)].argmax(-1).flatten().tolist()]
 
     @property
     def entropy(self) -> Tensor:
