@@ -11,12 +11,14 @@ from ..distributions.sampled import sampled_divergence
 from ..distributions.unconstrained import unconstrained
 from ..effects.member import Member
 from ..effects.plates import Message
+from ..effects.site import HINT
 from ..effects.substitution import Substitution
 
 __all__ = ["divergences"]
 
 _MOST_SEARCHED = 5_000
-"""The variational bound costs K times the matched one, so a larger guide with matching K does without it."""
+"""The variational bound costs K times the matched one, so networks and larger guides do without it
+where the counts match. A guide starts from its prior, so their components are in the same order."""
 
 
 def divergences(
@@ -25,7 +27,8 @@ def divergences(
     """For each independent part: its sites, its KL without the priors of `in_run`, and whether that is sampled."""
     p = _prior(q, run, in_run)
     q = q.over(set(p.names) | in_run)
-    search = sum(shape.numel() for factor in q.factors for shape in factor.shapes.values()) <= _MOST_SEARCHED
+    size = sum(shape.numel() for factor in q.factors for shape in factor.shapes.values())
+    search = size <= _MOST_SEARCHED and not any(HINT in msg["infer"] for msg in run.latents.values())
     for groups, prior in _parts(q, p):
         part = Joint(factor for group in groups for factor in group.factors)
         weights = [_weight(run.latents[name]) for name in part.names if name in run.latents]

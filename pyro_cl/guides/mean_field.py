@@ -1,7 +1,9 @@
 """The diagonal Gaussian family."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,17 +19,31 @@ LEAST_SCALE = 1e-9
 """A floor under every standard deviation, so that its square is never 0 in float32."""
 
 
-def diagonal_of(modules: Sequence["Diagonal"]) -> DiagonalNormal:
-    """The distribution of one module, or those of several stacked."""
-
-    def gather(tensors: list[Tensor]) -> Tensor:
-        return torch.stack(tensors) if len(modules) > 1 else tensors[0]
-
+def diagonal_of(modules: Sequence[Any]) -> DiagonalNormal:
+    """The distribution of one `Diagonal`, or those of several stacked."""
+    stack: Any = torch.stack if len(modules) > 1 else operator.itemgetter(0)
     if isinstance(modules[0].scale, LogScale):
-        variance = (2 * gather([module.scale.log_scale for module in modules])).exp_()  # type: ignore[misc]
+        variance = _Variances.apply(*(module.scale.log_scale for module in modules))
     else:
-        variance = gather([module.scale() for module in modules]).square()
-    return DiagonalNormal(gather([module.loc for module in modules]), variance=variance + LEAST_SCALE**2)
+        variance = stack([module.scale() for module in modules]).square() + LEAST_SCALE**2
+    return DiagonalNormal(stack([module.loc for module in modules]), variance=variance)
+
+
+class _Variances(torch.autograd.Function):
+    """exp(2 log_scale) with its floor, stacked if there are several, in one tensor instead of four."""
+
+    @staticmethod
+    def forward(ctx: Any, *log_scales: Tensor) -> Tensor:
+        ctx.count = len(log_scales)
+        doubled = torch.stack(log_scales).mul_(2) if ctx.count > 1 else log_scales[0] * 2
+        variances = doubled.exp_().add_(LEAST_SCALE**2)
+        ctx.save_for_backward(variances)
+        return variances
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        by_log_scale = (grad * ctx.saved_tensors[0]).mul_(2)
+        return by_log_scale.unbind() if ctx.count > 1 else (by_log_scale,)
 
 
 @dataclass(frozen=True)

@@ -150,7 +150,8 @@ class Gated(nn.Module):
     def anneal(self, fraction: float) -> None:
         setting = self.family.temperature
         first, last = setting if isinstance(setting, tuple) else (setting, setting)
-        self.temperature.fill_(first * (last / first) ** fraction)
+        if first != last or not fraction:
+            self.temperature.fill_(first * (last / first) ** fraction)
 
     def forward(self) -> MixtureDistribution:
         logits = functional.pad(self.logits, (0, 0) * (self.logits.dim() - 1) + (1, 0))
