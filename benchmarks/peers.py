@@ -91,7 +91,17 @@ def stock_pyro(sizes, x, y, particles):
     return train
 
 
-def algorithm_1(sizes, x, y, particles, gate="site", components=3):
+def pyro_gate(log_weights):
+    relaxed = dist.RelaxedOneHotCategorical(torch.tensor(0.5), logits=log_weights.movedim(0, -1), validate_args=False)
+    return relaxed.rsample().movedim(-1, 0)
+
+
+def handmade_gate(log_weights):
+    """The same draw with the components first, which is faster for many gates."""
+    return ((log_weights - torch.rand_like(log_weights).add(1e-20).log().neg().log()) / 0.5).softmax(0)
+
+
+def algorithm_1(sizes, x, y, particles, gate, draw, components=3):
     """Phan et al.'s Algorithm 1 and Theorem 1, as they are written."""
     shapes = [shape for inputs, outputs in itertools.pairwise(sizes) for shape in ((outputs, inputs), (outputs,))]
     locs = [nn.Parameter(0.05 * torch.randn(components, *shape)) for shape in shapes]
@@ -105,9 +115,7 @@ def algorithm_1(sizes, x, y, particles, gate="site", components=3):
     def loss(inputs, labels):
         scales, log_weights, fit = ([s.exp() for s in log_scales], [part.log_softmax(0) for part in logits], 0.0)
         for _ in range(particles):
-            gates = spread(
-                [((w - torch.rand_like(w).add(1e-20).log().neg().log()) / 0.5).softmax(0) for w in log_weights]
-            )
+            gates = spread([draw(weights) for weights in log_weights])
             weights = [(g * (m + s * torch.randn_like(m))).sum(0) for g, m, s in zip(gates, locs, scales, strict=True)]
             hidden = inputs
             for i in range(0, len(weights), 2):

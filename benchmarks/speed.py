@@ -5,6 +5,7 @@ gradient as the peers' are. Rounds alternate between the contestants, and each k
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from functools import partial
@@ -16,6 +17,7 @@ import torch
 import pyro_cl as cl
 
 ROWS = 40 * peers.BATCH
+DIRECT = {"Algorithm 1, Pyro's gate": peers.pyro_gate, "Algorithm 1, handmade gate": peers.handmade_gate}
 
 
 def ours(method, sizes, x, y, **settings):
@@ -51,19 +53,17 @@ def comparisons(sizes, seconds):
     x, y = torch.rand(ROWS, sizes[0]), torch.randint(sizes[-1], (ROWS,))
     for particles in (1, 10):
         data = sizes, x, y, particles
-        gates = ["site"] if particles == 1 else ["weight", "site", "network"]
+        gates = [] if particles == 1 else ["weight", "site", "network"]
         contestants = {"bayesian-torch": peers.bayesian_torch(*data), "stock Pyro": peers.stock_pyro(*data)}
         contestants["mean field"] = vcl(cl.MeanField(), *data)
         for gate in gates:
-            contestants |= {
-                gate: vcl(cl.Mixture(3, gate=gate), *data),
-                f"direct {gate}": peers.algorithm_1(*data, gate),
-            }
+            contestants[gate] = vcl(cl.Mixture(3, gate=gate), *data)
+            contestants |= {(gate, name): peers.algorithm_1(*data, gate, draw) for name, draw in DIRECT.items()}
         ms = milliseconds(contestants, seconds)
         for peer in ("bayesian-torch", "stock Pyro"):
             yield f"mean field, {particles} particles", peer, ms[peer], ms["mean field"]
-        for gate in gates:
-            yield f"K=3, {gate} gate, {particles} particles", "Algorithm 1", ms[f"direct {gate}"], ms[gate]
+        for gate, name in itertools.product(gates, DIRECT):
+            yield f"K=3, {gate} gate, {particles} particles", name, ms[gate, name], ms[gate]
 
     ms = milliseconds({"loop": peers.plain(sizes, x, y), "ours": ours(cl.Finetune, sizes, x, y)}, seconds)
     yield "fine-tuning", "a torch loop", ms["loop"], ms["ours"]

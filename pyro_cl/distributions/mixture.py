@@ -104,7 +104,7 @@ class MixtureDistribution(dist.TorchDistribution):
             relaxed = dist.RelaxedOneHotCategorical(temperature, logits=logits.movedim(0, -1), validate_args=False)
             gate = relaxed.rsample(torch.Size(sample_shape)).movedim(-1, 0).to(self.logits.dtype)
         else:  # The same draw with the components kept first, where a softmax over so few is three times as fast.
-            gumbel = _uniform_like(logits).clamp_(min=1e-20).log_().neg_().log_()
+            gumbel = _uniform_like(logits).clamp_(1e-10, 1 - 2**-24).log_().neg_().log_()
             gate = torch.addcdiv(gumbel.div_(-temperature), logits, temperature).softmax(0).to(self.logits.dtype)
         if hard:
             gate = torch.zeros_like(gate).scatter(0, gate.argmax(0, keepdim=True), 1.0) + (gate - gate.detach())
@@ -186,6 +186,6 @@ class MixtureDistribution(dist.TorchDistribution):
 def _uniform_like(like: Tensor) -> Tensor:
     if not like.is_cpu or like.numel() < 20_000:
         return torch.rand_like(like)
-    # numpy's generator is three times as fast as torch's, which still decides its seed.
-    generator = np.random.Generator(np.random.SFC64(int(torch.randint(2**62, ()))))
-    return torch.from_numpy(generator.random(tuple(like.shape), np.float32))
+    # numpy's raw bits come several times as fast as torch's floats. torch still decides the seed.
+    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(like.numel() // 2 + 1).view(np.int32)
+    return torch.from_numpy(bits[: like.numel()]).view(like.shape).float().abs_().mul_(2**-31)
