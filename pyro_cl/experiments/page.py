@@ -17,7 +17,7 @@ __all__ = ["page", "png"]
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 78rem; margin: 2rem auto; padding: 0 1rem; }
-table { border-collapse: collapse; border: 0; display: block; overflow-x: auto; font-variant-numeric: tabular-nums; }
+table { border-collapse: collapse; border: 0; display: block; overflow-x: auto; font-size: 13px; }
 th, td { border: 0; border-bottom: 1px solid #ddd; padding: .3rem .6rem; text-align: right; white-space: nowrap; }
 tbody th, .text td, .text th { text-align: left; white-space: normal; }
 img { width: 25rem; max-width: 100%; } img.wide { width: 40rem; } pre { overflow-x: auto; }

@@ -13,6 +13,7 @@ from pyro.infer import autoguide
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from ..distributions.gaussian import without_events
 from .family import Block, Family, JointFamily
 
 __all__ = ["Auto", "as_family"]
@@ -64,6 +65,7 @@ class _Wrapped(nn.Module):
 
         with _apart():
             self.guide = make(stand_in, init_loc_fn=autoguide.init_to_value(values={"latent": self.start.clone()}))
+        self.guide.eval()  # In training mode, Pyro warns of every frozen parameter.
         self()
 
     def forward(self) -> Distribution:
@@ -71,7 +73,9 @@ class _Wrapped(nn.Module):
         with _apart(), torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen):
             sites: Any = poutine.trace(self.guide).get_trace().nodes.values()
         self.requires_grad_(not is_frozen)  # `pyro.param` has switched every gradient on.
-        drawn = [s["fn"] for s in sites if s["type"] == "sample" and not isinstance(s["fn"], dist.Delta)]
+        drawn = [
+            s["fn"] for s in sites if s["type"] == "sample" and not isinstance(without_events(s["fn"]), dist.Delta)
+        ]
         if len(drawn) != 1:
             raise ValueError(f"{type(self.guide).__name__} has no distribution that could be the next prior.")
         return drawn[0]

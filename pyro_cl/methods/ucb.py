@@ -34,7 +34,6 @@ class UCB(VariationalMethod):
     pi: float = 0.5
     wide: float = 1.0
     narrow: float = math.exp(-6)
-    sigma_lr: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,8 +59,4 @@ class UCB(VariationalMethod):
 
     def rates(self, guide: Guide, state: State) -> dict[Tensor, Tensor | float]:
         trained = [fit.module for fit in guide.fits if fit.sites[0].name in state["posterior"]]
-        rates: dict[Tensor, Tensor | float] = {
-            part.loc: part().scale.detach() for module in trained for part in components_of(module)
-        }
-        scales = [p for fit in guide.fits for part in components_of(fit.module) for p in part.scale.parameters()]
-        return rates | dict.fromkeys(scales, (self.sigma_lr or self.lr or 1.0) / (self.lr or 1.0))
+        return {part.loc: part().scale.detach() for module in trained for part in components_of(module)}
