@@ -142,6 +142,14 @@ def test_predictive_draws_the_true_mixture_with_one_gate_for_all_sites(parallel)
     assert 0.3 < (draws > 0).float().mean() < 0.7
 
 
+def test_a_networks_parallel_predictive_uses_each_draw():
+    model, (x, y) = small_net(), blobs()
+    guide = cl.Guide(model, cl.Mixture(2), args=(x, y), init_scale=0.5)
+    found = Predictive(model, guide=guide, num_samples=3, parallel=True, return_sites=["_RETURN", *guide.sites])(x)
+    weights = {name: found[name].reshape(3, *site.shape)[2] for name, site in guide.sites.items()}
+    assert torch.allclose(found["_RETURN"][2], torch.func.functional_call(model.net, weights, (x,)), atol=1e-5)
+
+
 def test_a_new_head_is_an_error_and_old_heads_are_carried():
     model, (x, y) = small_net(heads=2), blobs()
     guide = cl.Guide(model, cl.Mixture(2, gate="network"), args=(x, y), kwargs={"head": 0})

@@ -48,7 +48,8 @@ class MixtureDistribution(dist.TorchDistribution):
 
     def replace(self, **changes: Any) -> "MixtureDistribution":
         fields = {name: getattr(self, name) for name in ("logits", "temperature", "estimator", "shared")}
-        return MixtureDistribution(**fields | {"components": self._given} | changes)
+        fields["components"] = self._given
+        return MixtureDistribution(**fields | changes)
 
     @lazy_property
     def components(self) -> tuple[Distribution, ...]:

@@ -58,7 +58,7 @@ def matrix(result: Result, ax: Axes | None = None) -> Axes:
     low = min(0.9, max(0.0, np.nan_to_num(scores[learned]).min()))
     image = ax.imshow(scores, cmap="viridis", vmin=low, vmax=1, alpha=np.where(learned, 1.0, 0.12))
     if len(scores) <= _MOST_NAMED_TASKS:
-        names = [_text(name) for name in result.tasks]
+        names = [_text(name if len(name) <= 14 else name[:13] + "…") for name in result.tasks]
         ax.set_xticks(range(len(names)), names, rotation=45, ha="right", fontsize="small")
         ax.set_yticks(range(len(names)), names, fontsize="small")
     for (row, column), value in np.ndenumerate(scores) if len(scores) <= 6 else []:

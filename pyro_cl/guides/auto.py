@@ -73,9 +73,8 @@ class _Wrapped(nn.Module):
         with _apart(), torch.set_grad_enabled(torch.is_grad_enabled() and not is_frozen):
             sites: Any = poutine.trace(self.guide).get_trace().nodes.values()
         self.requires_grad_(not is_frozen)  # `pyro.param` has switched every gradient on.
-        drawn = [
-            s["fn"] for s in sites if s["type"] == "sample" and not isinstance(without_events(s["fn"]), dist.Delta)
-        ]
+        samples = [site["fn"] for site in sites if site["type"] == "sample"]
+        drawn = [fn for fn in samples if not isinstance(without_events(fn), dist.Delta)]
         if len(drawn) != 1:
             raise ValueError(f"{type(self.guide).__name__} has no distribution that could be the next prior.")
         return drawn[0]

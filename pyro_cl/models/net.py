@@ -155,6 +155,7 @@ class BayesianNet:
             outputs = self.network.outputs(weights, x, head, training, self.learns_statistics)
             return outputs, self.network.distribution(weights, outputs), 0
         # Pyro's vectorised particles give the weights leading dimensions, which layers do not take.
+        lead = lead if lead[-1] == 1 else torch.Size([*lead, 1])  # `Predictive` leaves no room for the data's plate.
         stacked = {n: weights[n].reshape(-1, *self.values[n].shape) for n in self._statements[head]}
         particles = [weights | {n: w[i % len(w)] for n, w in stacked.items()} for i in range(lead.numel())]
         each = [self.network.outputs(w, x, head, training, self.learns_statistics) for w in particles]
