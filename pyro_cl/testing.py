@@ -105,7 +105,7 @@ def _check_guide(model: Callable[..., Any], family: Any, args: tuple[Tensor, ...
         kl = BoundELBO(8).evaluate(next_model, next_guide, args, {}).kl
     _require(abs(kl) < 1e-3, f"A guide that starts from its prior has a KL of {kl:.3g}, not 0.")
     _train(next_model, next_guide, args)
-    _train(model, copy.deepcopy(guide), args)
+    _train(next_model, copy.deepcopy(next_guide), args)
     _train(model, guide, args)
     _require(torch.equal(posterior.log_prob(draws), before), "The posterior moved when a guide trained on.")
 

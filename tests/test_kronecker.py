@@ -136,3 +136,11 @@ def test_a_component_whose_weight_dies_is_dropped():
     posterior = cl.Learner(model, cl.VCL(family, most_components=2, epochs=1)).update(x, y).posterior["weight"]
     assert posterior.weights.tolist() == [1.0]
     assert torch.allclose(posterior.mean, right, atol=0.1)
+
+
+def test_a_guide_is_refused_under_a_prior_that_it_would_not_consolidate_onto():
+    model, (x, y) = small_net(), blobs()
+    guide = cl.Guide(model, cl.Kronecker(), args=(x, y))
+    guide.consolidate(x, y)
+    with pytest.raises(ValueError, match="belongs to one prior"):
+        cl.BoundELBO().loss(cl.with_prior(model, guide.posterior()), guide, x, y)

@@ -1,6 +1,7 @@
 """A fitted guide, frozen."""
 
 import copy
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,6 +61,7 @@ class Posterior(Mapping[str, Distribution]):
 
     def __init__(self, fits: Iterable[Fit] = (), local: Iterable[str] | None = None) -> None:
         self.fits = tuple(fits)
+        self.identity = uuid.uuid4()  # Unlike `id`, a copy keeps it.
         self.local = None if local is None else tuple(local)
         self.sites = {site.name: site for fit in self.fits for site in fit.sites}
 

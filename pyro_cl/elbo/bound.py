@@ -13,7 +13,7 @@ from ..distributions.joint import Joint
 from ..effects.member import Member
 from ..effects.particles import Particles
 from ..effects.plates import Message
-from ..effects.prior import Model
+from ..effects.prior import Carry, Model
 from ..effects.site import HINT
 from ..effects.substitution import Substitution
 from ..guides.guide import Guide, missing_site
@@ -176,5 +176,8 @@ class _Particle:
             if name in self.guide.observations:
                 raise ValueError(f"Site {name!r} has no data in this call. An ELBO needs the observations.")
             raise missing_site(name)
+        for msg in run.latents.values():
+            if isinstance(offer := getattr(msg["fn"], "offer", None), Carry):
+                self.guide.check_prior(offer.posterior)
         if changed := run.latents.keys() ^ getattr(self, "run", run).latents.keys():
             raise ValueError(f"Whether the model samples {min(changed)!r} is random. Sample it in every run.")

@@ -94,14 +94,11 @@ class Guide(nn.Module):
         self.fits = [self.builder.fit(sites, None if carried else fits) for sites in blocks]
         self.blocks = nn.ModuleList(fit.module for fit in self.fits)
         self.family.tie(list(self.blocks))
-        self.needs_curvature = any(isinstance(module, Rotated) for module in self.modules())
+        self.needs_curvature = self.has_bases = any(isinstance(module, Rotated) for module in self.modules())
         self._check()
         is_network = all(start.is_weight for start in found.starts.values())
-        is_tempered = isinstance(self.family, Mixture) and (self.family.gate, self.family.weights) == (
-            "network",
-            "tempered",
-        )
-        gate = self.joint().gate if is_network and is_tempered else None
+        is_tempered = is_network and isinstance(self.family, Mixture) and self.family.is_tempered
+        gate = self.joint().gate if is_tempered else None
         self.prior_log_weights = None if gate is None else gate.log_weights.detach()
 
     def _check(self) -> None:
@@ -119,6 +116,11 @@ class Guide(nn.Module):
                 f"estimator='exact' sums over every combination of components, and these gates have more than "
                 f"{MOST_BRANCHES}. Use gate='network', or another estimator."
             )
+
+    def check_prior(self, prior: Posterior) -> None:
+        """`consolidate` adds to the prior that the guide was built on, so under any other it would lose tasks."""
+        if self.has_bases and prior.identity != self.builder.previous.identity:
+            raise ValueError("A Kronecker guide belongs to one prior. Build a new one: cl.Guide(next_model, ...).")
 
     def joint(self) -> Joint:
         """The current distribution of the guide's sites, in unconstrained space, with gradients."""
@@ -138,7 +140,7 @@ class Guide(nn.Module):
         The other arguments are the model's. Other families need no such pass, and ignore it.
         """
         check_number("curvature_weight", curvature_weight)
-        if not any(isinstance(module, Rotated) for module in self.modules()):
+        if not self.has_bases:
             return
         call = args, kwargs
         step = min(rows_per_chunk(arg[0]) for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor) and arg.dim())

@@ -78,6 +78,10 @@ class Mixture(Family):
         """Whether components never meet in one draw, so that each is a fit of its own."""
         return self.gate == "network" and self.estimator == "exact"
 
+    @property
+    def is_tempered(self) -> bool:
+        return self.gate == "network" and self.weights == "tempered"
+
     def __hash__(self) -> int:
         return hash(repr(self))
 
