@@ -336,7 +336,7 @@ def test_a_loaded_joint_learner_asks_for_its_tasks(tmp_path):
         (lambda: cl.UCB(cl.Kronecker()), "scale for each weight"),
         (lambda: cl.UCB(cl.Mixture(base=cl.FullCovariance())), "scale for each weight"),
         (lambda: cl.Learner(small_net(), cl.Coreset(cl.EWC(), 60)).update(*blobs()), "Lower size"),
-        (lambda: cl.VCL(cl.MeanField(cl.NeuralScale()), variances="natural"), "FullScale"),
+        (lambda: cl.VCL(cl.FullCovariance(), variances="natural"), "Kronecker or MeanField"),
         (lambda: cl.Finetune(drop=1.0), "below 1"),
         (lambda: cl.Finetune(epochs=0), "epochs"),
         (lambda: cl.Finetune(batch_size=0), "batch_size"),

@@ -141,7 +141,7 @@ def test_stock_svi_trains_point_parameters_without_changing_the_network():
 def test_pretrained_weights_are_kept_and_centre_the_prior():
     model, (x, y) = small_net(pretrained="body.*", prior_scale=1e-3), blobs()
     posterior = (
-        cl.Learner(model, cl.VCL(cl.MeanField(), epochs=100, lr=0.02, kl_weight=1.0), seed=3).update(x, y).posterior
+        cl.Learner(model, cl.VCL(cl.MeanField(), epochs=300, lr=0.02, kl_weight=1.0), seed=3).update(x, y).posterior
     )
     assert torch.allclose(posterior["body.0.weight"].mean, model.net.body[0].weight, atol=0.01)
     assert posterior["heads.0.weight"].mean.abs().max() < 0.01

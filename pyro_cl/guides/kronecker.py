@@ -59,7 +59,7 @@ class Rotated(nn.Module):
     def precision(self, names: tuple[str, ...]) -> Precision:
         return Precision(names, self().rotated.precision.detach(), **self.basis)
 
-    def set_precision(self, precision: Precision) -> None:
+    def set_precision(self, precision: Precision, steps: int = 0) -> None:
         if any(self.basis[side] is not getattr(precision, side) for side in ("rows", "columns")):
             mean = unrotate(self.loc.detach(), self.basis["rows"], self.basis["columns"])
             self.loc.detach().copy_(rotate(mean, precision.rows, precision.columns))

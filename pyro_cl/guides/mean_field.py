@@ -71,5 +71,20 @@ class Diagonal(nn.Module):
     def precision(self, names: tuple[str, ...]) -> Precision:
         return Precision(names, as_matrix([self().precision.detach()]))
 
-    def set_precision(self, precision: Precision) -> None:
-        self.scale.get_parameter("log_scale").detach().copy_(-precision.values.log().view_as(self.loc) / 2)
+    def set_precision(self, precision: Precision, steps: int = 100) -> None:
+        """A scale that is not free for each weight gets as near as `steps` steps of a least-squares fit take it."""
+        target = -precision.values.log().view_as(self.loc) / 2
+        if isinstance(self.scale, LogScale):
+            self.scale.log_scale.detach().copy_(target)
+            return
+        leaves = {name: parameter.detach().requires_grad_() for name, parameter in self.scale.named_parameters()}
+        optimizer = torch.optim.LBFGS(list(leaves.values()), max_iter=steps, line_search_fn="strong_wolfe")
+
+        def misfit() -> Tensor:
+            optimizer.zero_grad()
+            fitted = torch.func.functional_call(self.scale, leaves, ()).clamp(LEAST_SCALE, 1 / LEAST_SCALE)
+            loss = (fitted.log() - target).square().mean()
+            loss.backward()
+            return loss
+
+        optimizer.step(misfit)

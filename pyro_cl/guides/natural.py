@@ -17,7 +17,6 @@ from ..effects.posterior import Fit
 from ..effects.prior import Model
 from .kronecker import Rotated
 from .mean_field import Diagonal
-from .scales import LogScale
 
 __all__ = ["NaturalVariances", "components_of", "takes_curvature"]
 
@@ -32,7 +31,7 @@ def components_of(module: nn.Module) -> Sequence[Any]:
 
 
 def takes_curvature(module: nn.Module) -> bool:
-    return isinstance(module, Rotated | Diagonal) and isinstance(module.scale, LogScale)
+    return isinstance(module, Rotated | Diagonal)
 
 
 @dataclass
@@ -66,7 +65,7 @@ class NaturalVariances:
         self.components = [[_Part(*pair) for pair in column] for column in zip(*pairs, strict=True)]
 
     def scales(self) -> list[nn.Parameter]:
-        return [part.module.scale.log_scale for parts in self.components for part in parts]
+        return [p for parts in self.components for part in parts for p in part.module.scale.parameters()]
 
     def follow(self, calls: Calls, weight: float, smoothing: float) -> None:
         """Move a running estimate towards the curvature of `calls`, and keep the bases as they are."""
@@ -74,7 +73,7 @@ class NaturalVariances:
             fishers = curvature.in_bases([part.prior for part in group[0]])
             for part, fisher in (pair for parts in group for pair in zip(parts, fishers, strict=True)):
                 part.fisher = weight * fisher if part.fisher is None else (weight * fisher).lerp(part.fisher, _MEMORY)
-                part.module.set_precision(part.prior.with_values(part.prior.values + part.fisher))
+                part.module.set_precision(part.prior.with_values(part.prior.values + part.fisher), steps=5)
 
     def consolidate(self, calls: Calls, weight: float, smoothing: float) -> None:
         """Add the curvature of `calls` to the prior's, in a basis that takes it in."""

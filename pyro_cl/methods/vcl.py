@@ -61,13 +61,13 @@ class VCL(VariationalMethod):
                 raise ValueError("most_components needs a Mixture with gate='network' and estimator='exact'.")
             check_count("most_components", self.most_components, least=self.family.components)
         if self.variances == "natural" and not self._takes_curvature:
-            raise ValueError("variances='natural' needs Kronecker, or MeanField with FullScale, or a mixture of them.")
+            raise ValueError("variances='natural' needs Kronecker or MeanField, or a mixture of them.")
         if self.kl_weight == 0 and (self.variances == "natural" or isinstance(self.base, Kronecker)):
             raise ValueError("Variances from curvature need a kl_weight above 0.")
 
     @property
     def _takes_curvature(self) -> bool:
-        return isinstance(self.base, Kronecker) or self.base == MeanField()
+        return isinstance(self.base, Kronecker | MeanField)
 
     def check(self, model: Any, tasks: int | None) -> None:
         if isinstance(model, BayesianNet):
