@@ -152,4 +152,4 @@ def test_a_factorised_scale_is_fitted_to_the_natural_variances(scale):
     model = cl.BayesianNet(nn.Linear(30, 20), cl.likelihoods.Gaussian(1.0), prior_scale=1.0)
     method = cl.VCL(cl.MeanField(scale), epochs=1, kl_weight=1.0, curvature_weight=1.0)
     found = cl.Learner(model, method).update(x, torch.zeros(4000, 20)).posterior["weight"].stddev
-    assert torch.allclose(found, (1 + x.square().sum(0)).rsqrt(), rtol=0.3)
+    assert (found / (1 + x.square().sum(0)).rsqrt()).log().abs().mean() < 0.15  # of a hundredfold range

@@ -71,20 +71,18 @@ class Diagonal(nn.Module):
     def precision(self, names: tuple[str, ...]) -> Precision:
         return Precision(names, as_matrix([self().precision.detach()]))
 
-    def set_precision(self, precision: Precision, steps: int = 100) -> None:
+    def set_precision(self, precision: Precision, steps: int = 200) -> None:
         """A scale that is not free for each weight gets as near as `steps` steps of a least-squares fit take it."""
         target = -precision.values.log().view_as(self.loc) / 2
         if isinstance(self.scale, LogScale):
             self.scale.log_scale.detach().copy_(target)
             return
         leaves = {name: parameter.detach().requires_grad_() for name, parameter in self.scale.named_parameters()}
-        optimizer = torch.optim.LBFGS(list(leaves.values()), max_iter=steps, line_search_fn="strong_wolfe")
-
-        def misfit() -> Tensor:
-            optimizer.zero_grad()
-            fitted = torch.func.functional_call(self.scale, leaves, ()).clamp(LEAST_SCALE, 1 / LEAST_SCALE)
-            loss = (fitted.log() - target).square().mean()
-            loss.backward()
-            return loss
-
-        optimizer.step(misfit)
+        # The long steps of a quasi-Newton fit would switch a neural scale's few units off for good.
+        optimizer = torch.optim.Adam(leaves.values(), lr=0.02)
+        with torch.enable_grad():
+            for _ in range(steps):
+                optimizer.zero_grad()
+                fitted = torch.func.functional_call(self.scale, leaves, ()) + LEAST_SCALE
+                (fitted.log() - target).square().mean().backward()
+                optimizer.step()
