@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 .PHONY: demo test lint speed
 
 demo: $(VENV)/.library
-	$(BIN)/pyro-cl compare --seeds 2 --workers 2
+	$(BIN)/pyro-cl compare --hidden 100 100 --seeds 2 --workers 2
 
 test: $(VENV)/.tools
 	$(BIN)/pytest -q -n 2

@@ -74,7 +74,7 @@ def comparisons(sizes, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=["784,100,100,10", "784,256,256,10"])
+    parser.add_argument("shapes", nargs="*", default=["784,100,100,10"])
     parser.add_argument("--seconds", type=float, default=1.0, help="for each contestant in each round")
     options = parser.parse_args()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, batches of {peers.BATCH}")

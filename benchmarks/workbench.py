@@ -17,8 +17,8 @@ def seconds(action):
 def workers():
     stream, model = cl.streams.split(cl.datasets.load("digits")), cl.BayesianNet(cl.MLP([64, 100, 100, 2], heads=5))
     methods = {"mixture": cl.VCL(cl.Mixture(3), epochs=100)}
-    one, two = (seconds(lambda n=n: cl.compare(model, methods, stream, seeds=10, workers=n)) for n in (1, 2))
-    print(f"10 runs: {one:.1f} s on one worker, {two:.1f} s on two with their start-up, {one / two:.2f}x")
+    one, two = (seconds(lambda n=n: cl.compare(model, methods, stream, seeds=8, workers=n)) for n in (1, 2))
+    print(f"8 runs: {one:.1f} s on one worker, {two:.1f} s on two with their start-up, {one / two:.2f}x")
 
 
 def growth():
