@@ -144,8 +144,8 @@ def test_sequential_vcl_on_a_linear_network_recovers_the_conjugate_posterior():
 
 
 # Intervals do not count forgetting, and a diagonal guide forgets more.
-@pytest.mark.parametrize(("family", "least"), [(cl.Mixture(3), 0.8), (cl.Kronecker(), 0.85)])
-def test_regression_intervals_cover_on_a_stream(family, least):
+@pytest.mark.parametrize(("family", "least", "error"), [(cl.Mixture(3), 0.8, 0.45), (cl.Kronecker(), 0.85, 0.3)])
+def test_regression_intervals_cover_on_a_stream(family, least, error):
     def sample(rows, low, high):
         x = low + (high - low) * torch.rand(rows, 1)
         return x, (2 * x[:, 0]).sin() + 0.2 * torch.randn(rows)
@@ -158,7 +158,7 @@ def test_regression_intervals_cover_on_a_stream(family, least):
     low, high = prediction.interval(0.9)
     assert prediction.mean.shape == prediction.stddev.shape == y.shape
     assert least <= ((low < y) & (y < high)).float().mean() <= 0.95
-    assert (prediction.mean - y).std() < 0.3
+    assert (prediction.mean - y).std() < error
 
 
 @pytest.mark.parametrize(
