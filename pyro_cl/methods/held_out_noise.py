@@ -4,13 +4,13 @@ A network's own residuals are too small, the more so under a tempered posterior,
 predictive interval too narrow.
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..guides.guide import Guide
+from ..models.likelihoods import LOG_NOISE_BASE
 from ..models.net import BayesianNet
 from ..models.network import NOISE
 from .episode import Episode
@@ -52,4 +52,4 @@ class HeldOutNoise:
         errors = (mean - self.y.view_as(mean)).reshape(len(self.y), -1, len(noise))
         squares, rows = (self.earlier["squares"] + errors.square().mean(1).sum(0), self.earlier["rows"] + len(self.y))
         self.residuals = {"squares": squares, "rows": rows}
-        noise.copy_((squares / rows).clamp(min=1e-12).log() / (2 * math.log(1000)))
+        noise.copy_((squares / rows).clamp(min=1e-12).log() / (2 * LOG_NOISE_BASE))

@@ -39,7 +39,7 @@ def own_model_defaults(method: Any, model: Model, episode: Episode, call: Call) 
     trial = BoundELBO(particles=2)
     trial.evaluate(model, guide, *call)
     is_random = guide.subsamples or method.batch_size not in ("auto", None)
-    is_random |= getattr(method.family, "estimator", "exact") != "exact"
+    is_random |= method.draws_gates
     can_converge = numbers <= _MOST_QUASI_NEWTON and method.lr is None
     optimizer = method.optimizer or ("lbfgs" if can_converge and not is_random else "adam")
     family = FullCovariance() if numbers <= _MOST_CORRELATED else MeanField()

@@ -58,7 +58,7 @@ def posterior_predictor(
     particles = Particles(training=False)
 
     def likelihoods(x: Tensor) -> Iterator[tuple[float, Distribution]]:
-        x = model.network.inputs(x, next(iter(joint.means().values())))
+        x = model.network.inputs(x, model.values[next(iter(sites))])
         for weight, branch, count in predictive_branches(joint, draws, _DRAWS_TOGETHER):
             # A likelihood's own weights are drawn once for all chunks of rows.
             own = branch.over(noise_names).sample(count)

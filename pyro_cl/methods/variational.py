@@ -60,6 +60,11 @@ class VariationalMethod(Method):
         """The family or, for a mixture, its components' family."""
         return self.family.base if isinstance(self.family, Mixture) else self.family or MeanField()
 
+    @property
+    def draws_gates(self) -> bool:
+        """Whether training draws a mixture's gates, as opposed to summing over them."""
+        return getattr(self.family, "estimator", "exact") != "exact"
+
     def check(self, model: Any, tasks: int | None) -> None:
         super().check(model, tasks)
         if not model.bayesian():

@@ -82,8 +82,7 @@ class VCL(VariationalMethod):
             raise ValueError(
                 "most_components needs a BayesianNet with no point parameters, which components would share."
             )
-        is_drawn = getattr(self.family, "estimator", "exact") != "exact"
-        if self.optimizer == "lbfgs" and (isinstance(model, BayesianNet) or is_drawn):
+        if self.optimizer == "lbfgs" and (isinstance(model, BayesianNet) or self.draws_gates):
             raise ValueError("optimizer='lbfgs' is for your own small models, and for mixtures with estimator='exact'.")
 
     def init(self, model: Any) -> State:

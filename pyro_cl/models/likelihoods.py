@@ -10,7 +10,9 @@ from torch.distributions import Distribution
 
 from ..settings import check_choice, check_count, check_number
 
-__all__ = ["NAMED", "Bernoulli", "Categorical", "Gaussian", "Likelihood", "Poisson", "as_likelihood"]
+__all__ = ["LOG_NOISE_BASE", "NAMED", "Bernoulli", "Categorical", "Gaussian", "Likelihood", "Poisson", "as_likelihood"]
+
+LOG_NOISE_BASE = math.log(1000)
 
 Likelihood = Callable[[Tensor], Distribution]
 
@@ -54,7 +56,7 @@ class Gaussian(nn.Module):
             self.noise_exponent = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, outputs: Tensor) -> Distribution:
-        noise = self.noise or (math.log(1000) * self.noise_exponent).exp()
+        noise = self.noise or (LOG_NOISE_BASE * self.noise_exponent).exp()
         return dist.Normal(outputs, noise, validate_args=False)
 
     def extra_repr(self) -> str:
