@@ -72,6 +72,10 @@ def losses_and_gradients(model, guide, elbo, args, rounds):
     return mean_and_error(rows)
 
 
+def small_mlp():
+    return cl.MLP([4, 3, 2])
+
+
 class Twice(nn.Module):
     def __init__(self):
         super().__init__()
@@ -84,16 +88,16 @@ class Twice(nn.Module):
 @pytest.mark.parametrize(
     ("family", "net"),
     [
-        (cl.MeanField(), cl.MLP([4, 3, 2])),
-        (cl.MeanField(), Twice()),
-        (cl.Mixture(2, gate="weight"), cl.MLP([4, 3, 2])),
-        (cl.Mixture(2, gate="site"), cl.MLP([4, 3, 2])),
-        (cl.Mixture(2, gate="network", estimator="straight-through"), cl.MLP([4, 3, 2])),
-        (cl.Kronecker(), cl.MLP([4, 3, 2])),
+        (cl.MeanField(), small_mlp),
+        (cl.MeanField(), Twice),
+        (cl.Mixture(2, gate="weight"), small_mlp),
+        (cl.Mixture(2, gate="site"), small_mlp),
+        (cl.Mixture(2, gate="network", estimator="straight-through"), small_mlp),
+        (cl.Kronecker(), small_mlp),
     ],
 )
 def test_the_fast_and_plain_paths_agree_in_mean_loss_and_gradient(family, net):
-    model, args = cl.BayesianNet(net), blobs(12)
+    model, args = cl.BayesianNet(net()), blobs(12)
     guide = perturb(cl.Guide(model, family, args=args, init_scale=0.3))
     guide.consolidate(*args)
     fast, fast_error = losses_and_gradients(model, guide, cl.BoundELBO(3), args, 150)
