@@ -15,6 +15,7 @@ from .experiments.alpha import alpha_curve as alpha_curve
 from .experiments.compare import compare as compare
 from .experiments.compare import grid as grid
 from .experiments.report import Report as Report
+from .experiments.reproduce import reproduce as reproduce
 from .experiments.result import Result as Result
 from .experiments.run import run as run
 from .guides.auto import Auto as Auto

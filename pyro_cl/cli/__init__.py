@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from ..experiments.catalogue import listing
 from .parser import parser
 
 __all__ = ["main"]
@@ -10,6 +11,9 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser().parse_args(arguments))
+    if options["command"] == "reproduce" and (options["name"] is None or "list" in options):
+        print(listing())
+        return 0
     try:
         from . import commands  # It imports torch, which `--help` should not wait for.
 

@@ -20,7 +20,7 @@ from ..experiments.specs import (
     stream_builder,
 )
 
-__all__ = ["compare", "predict", "run"]
+__all__ = ["compare", "predict", "reproduce", "run"]
 
 
 def run(options: dict[str, Any]) -> int:
@@ -43,7 +43,7 @@ def run(options: dict[str, Any]) -> int:
 
 
 def compare(options: dict[str, Any]) -> int:
-    from ..experiments.sweep import read_sweep, run_sweep
+    from ..experiments.sweep import build_sweep, read_sweep
 
     path = options.pop("sweep")
     sweep = read_sweep(path) if path else {}
@@ -52,11 +52,21 @@ def compare(options: dict[str, Any]) -> int:
         how = _take(options, ["seeds", "baseline", "draws", "device"])
         if path and options:
             raise ValueError(f"A sweep file describes the whole experiment, so put {min(options)} in it.")
-        report = run_sweep(
-            {"seeds": 3} | (sweep if path else _sweep_of(options)), out=out, progress=True, **how, **where
-        )
+        built = build_sweep({"seeds": 3} | (sweep if path else _sweep_of(options)))
+        report = built.run(out=out, progress=True, **how, **where)
     print(report, f"Wrote {out / 'report.html'}.", sep="\n\n")
     return int(len(report.failures) > 0)
+
+
+def reproduce(options: dict[str, Any]) -> int:
+    from ..experiments import reproduce as shipped
+
+    name = options.pop("name")
+    out = options.pop("out", Path("runs", name + ("-quick" if "quick" in options else "")))
+    with _cluster(options) as where:
+        reproduction = shipped.reproduce(name, out, progress=True, **options, **where)
+    print(reproduction, f"Wrote {out / 'report.html'}.", sep="\n\n")
+    return int(reproduction.failures > 0)
 
 
 def predict(options: dict[str, Any]) -> int:

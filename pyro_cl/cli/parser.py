@@ -27,6 +27,15 @@ def parser() -> argparse.ArgumentParser:
     compare.add_argument("--baseline", help="the name that paired differences are taken from")
     _add_workers(compare)
 
+    reproduce = command("reproduce", "Reproduce an experiment of the papers. With no name: list them.")
+    reproduce.add_argument("name", nargs="?", default=None, help="such as phan-table1")
+    reproduce.add_argument("--list", action="store_true", help="list the experiments and their parts")
+    reproduce.add_argument("--quick", action="store_true", help="a rough run of a few minutes")
+    reproduce.add_argument("--part", dest="parts", nargs="+", metavar="PART", help="run only these parts")
+    reproduce.add_argument("--device", help="cpu (default) or cuda")
+    reproduce.add_argument("--out", type=Path, metavar="DIR", help="default runs/NAME. Repeat a command to resume")
+    _add_workers(reproduce)
+
     predict = command("predict", "Predict for new data, with uncertainty.")
     predict.add_argument("run", type=Path, help="the folder of a run, or a checkpoint")
     predict.add_argument(

@@ -6,6 +6,7 @@ import hashlib
 import io
 import math
 import os
+import shutil
 import tarfile
 import tempfile
 import zlib
@@ -115,9 +116,43 @@ def _download_notmnist(folder: Path) -> None:
     )
 
 
+def _eurosat() -> Arrays:
+    """The first 700 images of each class."""
+    from .images import read_images
+
+    folders = [data_folder() / name for name in ("EuroSAT", "eurosat")]
+    if not any(any(folder.glob("2750/*/*.jpg")) for folder in folders):
+        _fetch_eurosat(folders[0])
+    files = next(found for folder in folders if (found := sorted(folder.glob("2750/*/*_*.jpg"))))
+    files = [file for file in files if int(file.stem.rpartition("_")[2]) <= 700]
+    return read_images(files, None).numpy(), np.array([file.parent.name for file in files])
+
+
+def _fetch_eurosat(folder: Path) -> None:
+    """Unpack an archive that lies in `folder`, or else download."""
+    import torchvision
+
+    for archive in folder.glob("*.tar.gz"):
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            try:
+                shutil.unpack_archive(archive, scratch, filter="data")
+                Path(scratch, "2750").replace(folder / "2750")
+            except (EOFError, OSError, tarfile.TarError, zlib.error):
+                raise _damaged(archive) from None
+        return
+    try:
+        torchvision.datasets.EuroSAT(data_folder(), download=True)
+    except (RuntimeError, OSError) as error:
+        raise OSError(
+            f"{folder / '2750'} is missing and could not be downloaded. "
+            "Put it there, or point PYRO_CL_DATA at a folder that has it."
+        ) from error
+
+
 NAMED: dict[str, Callable[[], Arrays]] = {
     "digits": _digits,
     "mnist": lambda: _idx_set("MNIST"),
     "fashion-mnist": lambda: _idx_set("FashionMNIST"),
     "notmnist": _notmnist,
+    "eurosat-700": _eurosat,
 }

@@ -35,8 +35,8 @@ def load(
     """Load a data set.
 
     Args:
-        source: "digits", "mnist", "fashion-mnist" or "notmnist", of which the last three are downloaded once,
-            into `PYRO_CL_DATA` or the user's cache folder. Or a DataFrame, arrays `(x, y)` or
+        source: "digits", "mnist", "fashion-mnist", "notmnist" or "eurosat-700". All but the first are downloaded
+            once, into `PYRO_CL_DATA` or the user's cache folder. Or a DataFrame, arrays `(x, y)` or
             `(x, y, test_x, test_y)`, or the path of a CSV, Parquet or `.npz` file or of a folder of images per class.
         label, ignore: a table's target column, and columns that are no features.
         regression: whether the labels are amounts. By default fractions are, and text and a few whole numbers are not.

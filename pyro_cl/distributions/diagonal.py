@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal, kl_divergence
 from torch.distributions.utils import lazy_property
 
-__all__ = ["DiagonalNormal", "blended", "diagonal_kl"]
+__all__ = ["DiagonalNormal", "blended", "diagonal_kl", "weighted_sum"]
 
 
 class DiagonalNormal(dist.Normal):
@@ -50,19 +50,20 @@ class _DiagonalKL(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loc: Tensor, variance: Tensor, prior_loc: Tensor, precision: Tensor, kept: int) -> Tensor:
         offset = loc - prior_loc
-        pull, ratio = offset * precision, variance * precision
+        ratio = variance * precision
         # (ratio - 1) - log(ratio), element by element, cannot cancel to below 0 near q = p.
-        excess = ratio - 1
-        twice = torch.sub(excess, ratio.log_(), out=ratio).addcmul_(offset, pull)
-        ctx.save_for_backward(pull, excess, variance)
+        twice = (ratio - 1).sub_(ratio.log_()).addcmul_(offset * offset, precision)
+        ctx.save_for_backward(offset, variance, precision)
         return (twice if kept == loc.dim() else twice.flatten(kept).sum(-1)).mul_(0.5)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        pull, excess, variance = ctx.saved_tensors
-        grad = grad.view(grad.shape + (1,) * (pull.dim() - grad.dim()))
-        by_variance = (excess / variance).mul_(grad * 0.5) if ctx.needs_input_grad[1] else None
-        return pull * grad, by_variance, None, None, None
+        offset, variance, precision = ctx.saved_tensors
+        grad = grad.view(grad.shape + (1,) * (offset.dim() - grad.dim()))
+        # Without a gate, `pull` is the same in every step, and a replay works it out once.
+        pull = precision * grad
+        by_variance = torch.addcdiv(pull / 2, grad, variance, value=-0.5) if ctx.needs_input_grad[1] else None
+        return offset * pull, by_variance, None, None, None
 
 
 def blended(gate: Tensor, stacked: Normal) -> DiagonalNormal:
@@ -87,3 +88,22 @@ class _Blended(torch.autograd.Function):
         gate, locs, weighted = ctx.saved_tensors
         by_gate = (locs * by_loc).addcmul_(weighted, by_variance, value=2)
         return by_gate, gate * by_loc, (gate * by_variance).mul_(gate) if ctx.needs_input_grad[2] else None
+
+
+def weighted_sum(weights: Tensor, stacked: Tensor) -> Tensor:
+    """sum_k weights[k] stacked[k]"""
+    return _WeightedSum.apply(weights, stacked.flatten(1) if stacked.dim() > 1 else stacked[:, None]).view(stacked.shape[1:])
+
+
+class _WeightedSum(torch.autograd.Function):
+    """Autograd would take the outer product in the gradient as a matrix product, at ten times the cost."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, rows)
+        return weights @ rows
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weights, rows = ctx.saved_tensors
+        return rows @ grad, weights[:, None] * grad if ctx.needs_input_grad[1] else None

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints
 from torch.distributions.utils import lazy_property
 
-from .diagonal import DiagonalNormal, blended
+from .diagonal import DiagonalNormal, blended, weighted_sum
 from .gaussian import is_elementwise, value_shape
+from .noise import gumbel_noise
 
 __all__ = ["MixtureDistribution"]
 
@@ -105,8 +105,7 @@ class MixtureDistribution(dist.TorchDistribution):
             relaxed = dist.RelaxedOneHotCategorical(temperature, logits=logits.movedim(0, -1), validate_args=False)
             gate = relaxed.rsample(torch.Size(sample_shape)).movedim(-1, 0).to(self.logits.dtype)
         else:  # The same draw with the components kept first, where a softmax over so few is three times as fast.
-            gumbel = _uniform_like(logits).clamp_(1e-10, 1 - 2**-24).log_().neg_().log_()
-            gate = torch.addcdiv(gumbel.div_(-temperature), logits, temperature).softmax(0).to(self.logits.dtype)
+            gate = (gumbel_noise(logits).add_(logits) / temperature).softmax(0).to(self.logits.dtype)
         if hard:
             gate = torch.zeros_like(gate).scatter(0, gate.argmax(0, keepdim=True), 1.0) + (gate - gate.detach())
         return gate
@@ -123,7 +122,7 @@ class MixtureDistribution(dist.TorchDistribution):
         """sum_k gate[k] values[k]"""
         values = values if isinstance(values, Tensor) else torch.stack(values)
         if gate.dim() == 1:
-            return (gate[None] @ values.reshape(self.count, -1)).view(values.shape[1:])
+            return weighted_sum(gate, values)
         gate = gate.view(gate.shape + (1,) * self.event_dim)
         depth = max(gate.dim(), values.dim())
         gate, values = (
@@ -182,11 +181,3 @@ class MixtureDistribution(dist.TorchDistribution):
 
     def __repr__(self) -> str:
         return f"MixtureDistribution({len(self.components)} components, shape {tuple(self.shape())})"
-
-
-def _uniform_like(like: Tensor) -> Tensor:
-    if not like.is_cpu or like.numel() < 20_000:
-        return torch.rand_like(like)
-    # numpy's raw bits come several times as fast as torch's floats. torch still decides the seed.
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(like.numel() // 2 + 1).view(np.int32)
-    return torch.from_numpy(bits[: like.numel()]).view(like.shape).float().abs_().mul_(2**-31)

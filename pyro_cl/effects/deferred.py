@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from ..distributions.joint import Factor
 from ..distributions.kronecker import KroneckerNormal
+from ..distributions.noise import normal_noise
 from .half_precision import product_dtype
-from .output_noise import OutputNoise, standard_normal
 from .stand_in import Layer, Owner, ReusedWeight, StandIn, plain
 
 __all__ = ["can_defer", "defer"]
@@ -28,15 +28,15 @@ def can_defer(factor: Factor) -> bool:
     return is_diagonal or isinstance(factor.distribution, KroneckerNormal)
 
 
-def defer(factor: Factor, training: bool, noise: OutputNoise) -> dict[str, Tensor]:
+def defer(factor: Factor, training: bool) -> dict[str, Tensor]:
     """Stand-ins for one particle's draw of `factor`."""
-    draw = (_KroneckerDraw if isinstance(factor.distribution, KroneckerNormal) else _Draw)(factor, training, noise)
+    draw = (_KroneckerDraw if isinstance(factor.distribution, KroneckerNormal) else _Draw)(factor, training)
     return {name: draw.stand_in(name) for name in factor.shapes}
 
 
 class _Draw(Owner):
-    def __init__(self, factor: Factor, training: bool, noise: OutputNoise) -> None:
-        self.factor, self.training, self.noise = factor, training, noise
+    def __init__(self, factor: Factor, training: bool) -> None:
+        self.factor, self.training = factor, training
         self.q: Any = factor.distribution
         self.values: dict[str, Tensor] | None = None
         self.spent = False
@@ -75,9 +75,7 @@ class _Draw(Owner):
 
     def output(self, mean: Tensor, variance: Tensor) -> Tensor:
         # A prediction is about each row alone, so the rows can share noise. Gradients gain from their own.
-        if not self.training:
-            return _perturb(mean, variance.sqrt(), mean.shape[1:])
-        return torch.addcmul(mean, variance.sqrt(), self.noise(next(iter(self.factor.shapes)), mean))
+        return _perturb(mean, variance.sqrt(), mean.shape if self.training else mean.shape[1:])
 
 
 class _KroneckerDraw(_Draw):
@@ -103,7 +101,7 @@ class _KroneckerDraw(_Draw):
 
 
 def _perturb(mean: Tensor, scale: Tensor, shape: torch.Size) -> Tensor:
-    return torch.addcmul(mean, scale, standard_normal(shape, mean.dtype, mean.device))
+    return torch.addcmul(mean, scale, normal_noise(shape, mean))
 
 
 @functools.lru_cache(maxsize=32)

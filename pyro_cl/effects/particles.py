@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..distributions.joint import Joint
 from .deferred import can_defer, defer
-from .output_noise import Layouts, OutputNoise, noise_tables
 from .site import Site
 from .stand_in import ReusedWeight
 
@@ -28,7 +27,6 @@ class Particles:
         self.fast, self.training = fast, training
         self.vectorise = fast
         self.is_proven = False
-        self.layouts: Layouts = {}
         self.reused: set[str] = set()
 
     def map(
@@ -48,18 +46,17 @@ class Particles:
         deferred = [factor for factor in joint.factors if can_defer(factor) and all(map(is_deferred, factor.shapes))]
         draws = Joint(factor for factor in joint.factors if factor not in deferred).sample(count, balanced)
 
-        def particle(values: dict[str, Tensor], tables: dict[str, Tensor], *_: Tensor) -> tuple[Tensor, ...]:
-            noise = OutputNoise(tables, self.layouts)
-            return run(values | {k: v for factor in deferred for k, v in defer(factor, self.training, noise).items()})
+        def particle(values: dict[str, Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+            return run(values | {k: v for factor in deferred for k, v in defer(factor, self.training).items()})
 
         def together() -> tuple[Tensor, ...]:
             # The last argument gives `vmap` its size when every site is deferred.
             return torch.vmap(particle, randomness="different")(
-                draws, noise_tables(self.layouts, count), torch.empty(count)
+                draws, torch.empty(count)
             )
 
         def loop(count: int) -> tuple[Tensor, ...]:
-            results = [particle({name: draw[i] for name, draw in draws.items()}, {}) for i in range(count)]
+            results = [particle({name: draw[i] for name, draw in draws.items()}) for i in range(count)]
             return tuple(torch.stack(column) for column in zip(*results, strict=True))
 
         if count == 1 or not self.vectorise:

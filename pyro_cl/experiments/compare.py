@@ -22,7 +22,7 @@ from .result import Result
 from .run import RESULT, check_run, describe_run
 from .workers import Job, Outcome, execute
 
-__all__ = ["compare", "grid"]
+__all__ = ["compare", "grid", "run_folder"]
 
 
 def grid(method: Method, **axes: Iterable[Any]) -> list[Method]:
@@ -109,6 +109,11 @@ def compare(
     return report
 
 
+def run_folder(out: Path, method: int, setting: int, seed: int, score_on: str) -> Path:
+    """Where one run of a comparison is kept. It goes by numbers, so that a user's name never becomes a path."""
+    return out / "runs" / f"method-{method}-setting-{setting}-seed-{seed}-{score_on}"
+
+
 def _seeds(seeds: Any) -> list[int]:
     if isinstance(seeds, Integral):
         check_count("seeds", seeds)
@@ -155,6 +160,5 @@ class _Runner:
         return {key: {job.seed: known[job] for job in own} for key, own in jobs.items()}
 
     def _job(self, name: str, number: int, seed: int, score_on: str) -> Job:
-        # A user's name never becomes a path.
-        place = f"method-{list(self.candidates).index(name)}-setting-{number}-seed-{seed}-{score_on}"
-        return Job(self.candidates[name][number], seed, score_on, self.folder and self.folder / "runs" / place)
+        place = self.folder and run_folder(self.folder, list(self.candidates).index(name), number, seed, score_on)
+        return Job(self.candidates[name][number], seed, score_on, place)

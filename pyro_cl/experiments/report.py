@@ -15,7 +15,7 @@ from ..settings import check_choice
 from .result import METRICS, Result
 from .spreadsheet import csv_bytes
 
-__all__ = ["OUTPUTS", "Candidate", "Report", "half_width", "readable"]
+__all__ = ["OUTPUTS", "Candidate", "Report", "half_width", "readable", "summary"]
 
 OUTPUTS = "report.html", "table.csv", "runs.csv"
 _FIGURES = [*METRICS, "parameters", "seconds"]
@@ -69,17 +69,13 @@ class Report:
 
     def table(self, confidence: float = 0.95) -> pandas.DataFrame:
         """A row for each method: the mean of each figure over seeds, and in `*_ci` half its confidence interval."""
-        runs = self.runs().set_index("seed")
-        return _summarise({name: runs[runs["method"] == name] for name in self.results}, confidence)
+        return summary(self.runs(), list(self.results), confidence)
 
     def differences(self, baseline: str | None = None, confidence: float = 0.95) -> pandas.DataFrame:
         """`table` for each method's figures minus the baseline's, paired by seed."""
         baseline = baseline or self.baseline
         check_choice("baseline", baseline, self.results)
-        runs = self.runs().set_index("seed")
-        own = {name: runs[runs["method"] == name].drop(columns="method") for name in self.results}
-        gaps = {name: (rows - own[baseline]).dropna(how="all") for name, rows in own.items() if name != baseline}
-        return _summarise(gaps, confidence)
+        return summary(self.runs(), list(self.results), confidence, baseline)
 
     def selection(self) -> pandas.DataFrame:
         """A row for each point of each grid: the settings that vary, and the mean validation ACC."""
@@ -111,11 +107,11 @@ class Report:
         for name, content in zip(OUTPUTS, contents, strict=True):
             write_atomically(Path(folder, name), content)
 
+    def failure_lines(self) -> str:
+        return "".join(f"\n{row.method}, seed {row.seed}, failed: {row.error}" for row in self.failures.itertuples())
+
     def __repr__(self) -> str:
-        failures = "".join(
-            f"\n{row.method}, seed {row.seed}, failed: {row.error}" for row in self.failures.itertuples()
-        )
-        return readable(self.table()).to_string() + failures
+        return readable(self.table()).to_string() + self.failure_lines()
 
     def _repr_html_(self) -> str:
         return readable(self.table()).to_html() + (self.failures.to_html(index=False) if len(self.failures) else "")
@@ -137,9 +133,15 @@ def readable(table: pandas.DataFrame) -> pandas.DataFrame:
     return text
 
 
-def _summarise(groups: Mapping[str, pandas.DataFrame], confidence: float) -> pandas.DataFrame:
+def summary(
+    runs: pandas.DataFrame, methods: Sequence[str], confidence: float = 0.95, baseline: str | None = None
+) -> pandas.DataFrame:
+    """Each method's means and intervals over its `runs`, or those of its paired differences from `baseline`."""
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must lie strictly between 0 and 1, not {confidence}.")
+    groups = {name: runs[runs["method"] == name].set_index("seed").filter(_FIGURES) for name in methods}
+    if baseline is not None:
+        groups = {name: (rows - groups[baseline]).dropna(how="all") for name, rows in groups.items() if name != baseline}
     rows = []
     for group in groups.values():
         row: dict[str, float] = {"seeds": len(group)}

@@ -27,9 +27,10 @@ from ..methods.method import Method
 from ..methods.ucb import UCB
 from ..methods.vcl import VCL
 from ..models.likelihoods import Gaussian
-from ..models.mlp import MLP
+from ..models.mlp import MLP, MultiHead
 from ..models.net import BayesianNet
 from ..settings import Settings, check_choice
+from .networks import convnet, resnet_body
 
 __all__ = ["DATA_KEYS", "MODEL_KEYS", "STREAM_KEYS", "build_method", "build_model", "settings_of", "stream_builder"]
 
@@ -42,11 +43,12 @@ _FAMILIES = {
     "full-covariance": FullCovariance,
     "low-rank-covariance": LowRankCovariance,
 }
+_NETS = {"mlp": ["hidden", "gain"], "convnet": ["hidden"], "resnet18": []}
 _STREAMS = "split", "permuted", "overlapping", "disjoint", "rotated", "by-column"
 
 DATA_KEYS = "data", "label", "regression", "ignore", "decimal", "image_size"
 STREAM_KEYS = "stream", "tasks", "classes_per_task", "column", "order", "degrees", "scenario", "validation"
-MODEL_KEYS = "hidden", "gain", "prior_scale"
+MODEL_KEYS = "net", "hidden", "gain", "prior_scale"
 
 
 def stream_builder(spec: Mapping[str, Any]) -> Callable[[int], Stream]:
@@ -64,13 +66,22 @@ def stream_builder(spec: Mapping[str, Any]) -> Callable[[int], Stream]:
 
 
 def build_model(spec: Mapping[str, Any], stream: Stream) -> BayesianNet:
-    """An MLP that fits `stream`."""
-    _refuse(spec.keys() - set(MODEL_KEYS), "the model")
+    """A network that fits `stream`. A "resnet18" takes it once `with_resnet_features` has been applied."""
     assert stream.outputs is not None
-    sizes = [stream.inputs, *spec.get("hidden", [256, 256]), stream.outputs]
-    net = MLP(sizes, stream.heads, **({"gain": spec["gain"]} if "gain" in spec else {}))
+    kind = spec.get("net", "mlp")
+    check_choice("net", kind, _NETS)
+    _refuse(spec.keys() - {"net", "prior_scale", *_NETS[kind]}, f"the network {kind}")
+    net: MultiHead
+    if kind == "mlp":
+        sizes = [stream.inputs, *spec.get("hidden", [256, 256]), stream.outputs]
+        net = MLP(sizes, stream.heads, **({"gain": spec["gain"]} if "gain" in spec else {}))
+    elif kind == "convnet":
+        net = convnet(stream, spec.get("hidden", [16, 32, 64]))
+    else:
+        net = MultiHead(resnet_body(), 512, stream.outputs, stream.heads)
     likelihood = Gaussian(outputs=stream.outputs) if stream.is_regression else "categorical"
-    return BayesianNet(net, likelihood, prior_scale=spec.get("prior_scale"))
+    pretrained = "body.*" if kind == "resnet18" else False
+    return BayesianNet(net, likelihood, prior_scale=spec.get("prior_scale"), pretrained=pretrained)
 
 
 def build_method(spec: Mapping[str, Any]) -> Method:

@@ -30,19 +30,19 @@ def diagonal_of(modules: Sequence[Any]) -> DiagonalNormal:
 
 
 class _Variances(torch.autograd.Function):
-    """exp(2 log_scale) with its floor, stacked if there are several, in one tensor instead of four."""
+    """exp(2 log_scale) with its floor, stacked if there are several, in half the passes that autograd would make."""
 
     @staticmethod
     def forward(ctx: Any, *log_scales: Tensor) -> Tensor:
         ctx.count = len(log_scales)
-        doubled = torch.stack(log_scales).mul_(2) if ctx.count > 1 else log_scales[0] * 2
-        variances = doubled.exp_().add_(LEAST_SCALE**2)
+        scales = torch.stack(log_scales).exp_() if ctx.count > 1 else log_scales[0].exp()
+        variances = torch.addcmul(scales.new_full((), LEAST_SCALE**2), scales, scales)
         ctx.save_for_backward(variances)
         return variances
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        by_log_scale = (grad * ctx.saved_tensors[0]).mul_(2)
+        by_log_scale = torch.addcmul(grad.new_zeros(()), grad, ctx.saved_tensors[0], value=2)
         return by_log_scale.unbind() if ctx.count > 1 else (by_log_scale,)
 
 

@@ -1,6 +1,5 @@
 """Training on all tasks at once: the ceiling for a continual method."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -36,19 +35,16 @@ class Joint(PointMethod):
             episode, examples=Examples(torch.cat([torch.arange(len(e)) for e, _ in tasks]).to(owners), owners)
         )
 
-        def losses() -> Iterator[Tensor]:
-            for rows, owner in self.batches(pool):
-                by_head: dict[int, list[tuple[Tensor, Tensor]]] = {}
-                for i in owner.unique().tolist():
-                    by_head.setdefault(tasks[i][1], []).append(tasks[i][0].batch(rows[owner == i]))
-                batches = {
-                    head: [torch.cat(side) for side in zip(*parts, strict=True)] for head, parts in by_head.items()
-                }
-                terms = [
-                    len(x) / len(rows) * self.loss(model, layers.weights(len(x)), x, y, replace(episode, head=head))
-                    for head, (x, y) in batches.items()
-                ]
-                yield torch.stack(terms).sum()
+        def loss(rows: Tensor, owner: Tensor) -> Tensor:
+            by_head: dict[int, list[tuple[Tensor, Tensor]]] = {}
+            for i in owner.unique().tolist():
+                by_head.setdefault(tasks[i][1], []).append(tasks[i][0].batch(rows[owner == i]))
+            batches = {head: [torch.cat(side) for side in zip(*parts, strict=True)] for head, parts in by_head.items()}
+            terms = [
+                len(x) / len(rows) * self.loss(model, layers.weights(len(x)), x, y, replace(episode, head=head))
+                for head, (x, y) in batches.items()
+            ]
+            return torch.stack(terms).sum()
 
-        self.descend([weights[name] for name in names], losses(), pool)
+        self.descend([weights[name] for name in names], loss, self.batches(pool), pool)
         return {"weights": {name: weight.detach() for name, weight in weights.items()}}

@@ -1,6 +1,5 @@
 """The stochastic training loop that all methods share."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,55 +10,48 @@ from tqdm.auto import tqdm
 
 from ..elbo.terms import Terms
 from .episode import Episode
+from .stepper import Stepper
 
 __all__ = ["descend", "not_finite", "progress_bar", "report"]
 
 _WINDOW = 25
 """Losses are read in windows of this many steps, because reading one makes a GPU wait."""
+_LEAST_REPLAYED = 20
+"""Fewer steps would not repay their recording."""
 
 
 def descend(
     parameters: Iterable[Tensor],
-    losses: Iterable[Tensor | Terms],
+    loss: Callable[..., Tensor | Terms],
+    batches: Iterable[Sequence[Tensor]],
     episode: Episode,
     *,
     steps: int,
     lr: float,
     optimizer: str = "adam",
     schedule: str = "constant",
-    rates: Mapping[Tensor, Tensor | float] | None = None,
+    rates: Mapping[Tensor, Tensor] | None = None,
+    foreign: Any = None,
+    compiled: bool = False,
 ) -> None:
-    """Take a step down each of `losses`, which must be computed lazily.
+    """Take a step down the loss of each of `batches`.
 
     Args:
-        losses: losses per example, or an ELBO's terms for the whole task.
-        rates: factors on some parameters' learning rates. They scale the update: Adam undoes a scaled gradient.
+        loss, rates: as for `Stepper`.
+        foreign: whatever brings users' code into `loss`. If it is given, steps are replayed where they can be.
     """
-    parameters, rates = list(parameters), rates or {}
-    uneven = {parameter: 1 - rate for parameter, rate in rates.items() if isinstance(rate, Tensor)}
-    by_rate: dict[float, list[Tensor]] = {}
-    for parameter in parameters:
-        by_rate.setdefault(1.0 if parameter in uneven else float(rates.get(parameter, 1.0)), []).append(parameter)
-    # A new optimiser for each task: old momentum would move weights that this task does not use.
-    make: Callable[..., torch.optim.Optimizer] = torch.optim.Adam if optimizer == "adam" else torch.optim.SGD
-    stepper = make([{"params": group} for group in by_rate.values()], lr=lr, fused=True)
+    parameters = list(parameters)
+    replay = {"foreign": foreign, "compiled": compiled} if foreign is not None and steps >= _LEAST_REPLAYED else None
+    stepper = Stepper(loss, parameters, episode.size, optimizer, rates or {}, replay)
     window: list[Any] = []
     # Freeing one large block tells glibc to keep a step's memory, instead of faulting it in again every step.
     torch.empty(31 * 2**20, dtype=torch.uint8)
     with progress_bar(episode, steps) as bar:
-        for step, loss in zip(itertools.count(), losses):
+        for step, batch in enumerate(batches):
             decay = (1 + math.cos(math.pi * step / steps)) / 2 if schedule == "cosine" else 1.0
-            for group, rate in zip(stepper.param_groups, by_rate, strict=True):
-                group["lr"] = lr * rate * decay
-            (loss.loss / episode.size if isinstance(loss, Terms) else loss).backward()
-            before = [parameter.detach().clone() for parameter in uneven]
-            stepper.step()
-            for (parameter, held_back), old in zip(uneven.items(), before, strict=True):
-                parameter.detach().lerp_(old, held_back)
-            for parameter in parameters:
-                parameter.grad = None
-            window.append(loss.detach())
-            if len(window) == _WINDOW or step + 1 == steps:
+            is_logged = len(window) + 1 == _WINDOW or step + 1 == steps
+            window.append(stepper(batch, lr * decay, with_kl=is_logged))
+            if is_logged:
                 report(window, episode, bar)
                 window = []
     if not all(parameter.isfinite().all() for parameter in parameters):
@@ -71,18 +63,28 @@ def progress_bar(episode: Episode, steps: int) -> tqdm:
 
 
 def report(window: Sequence[Any], episode: Episode, bar: tqdm) -> None:
-    """Add the mean of some steps' losses to the episode's log, or refuse one that is not finite."""
+    """Add the mean of some steps' losses to the episode's log, or refuse one that is not finite.
+
+    The KL is the last step's: no other step works out its value.
+    """
     if isinstance(window[0], Terms):
-        table = torch.stack([torch.stack([t.loss, t.log_likelihood, t.kl.to(t.loss)]) for t in window]) / episode.size
+        fits = torch.stack([terms.log_likelihood for terms in window])
+        kl = window[-1].kl.to(fits).expand_as(fits)
+        table = torch.stack([window[-1].kl_weight * kl - fits, fits, kl], 1) / episode.size
     else:
         table = torch.stack(list(window))[:, None]
-    for loss, is_finite in zip(window, table[:, 0].isfinite().tolist(), strict=True):
-        if not is_finite:
-            raise not_finite(episode, loss.blame() if isinstance(loss, Terms) else "the likelihood of site 'obs'")
+    if not table[:, 0].isfinite().all():
+        raise not_finite(episode, _blame(window))
     row = dict(zip(["loss", "log_likelihood", "kl"], table.mean(0).tolist(), strict=False))
     episode.log.append({"step": (episode.log[-1]["step"] if episode.log else 0) + len(window)} | row)
     bar.set_postfix(loss=row["loss"], refresh=False)
     bar.update(len(window))
+
+
+def _blame(window: Sequence[Any]) -> str:
+    if not isinstance(window[0], Terms):
+        return "the likelihood of site 'obs'"
+    return next(terms for terms in window if not terms.loss.isfinite()).blame()
 
 
 def not_finite(episode: Episode, cause: str) -> FloatingPointError:

@@ -1,6 +1,6 @@
 """The interface of a method, and the training settings that all methods share."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -33,6 +33,7 @@ class Method(Settings):
         batch_size: examples in a step, or `None` for the whole task.
         optimizer: "adam" or "sgd".
         schedule: how `lr` changes over a task: "constant" or "cosine".
+        compile: put the step through `torch.compile`. That takes 10 to 40 s, and so pays only in long fits.
     """
 
     epochs: float | None = None
@@ -40,6 +41,7 @@ class Method(Settings):
     lr: float | None = None
     optimizer: str | None = None
     schedule: str | None = None
+    compile: bool | None = None
 
     optimizers: ClassVar[tuple[str, ...]] = ("adam", "sgd")
     retunable: ClassVar[tuple[str, ...]] = ()
@@ -53,6 +55,8 @@ class Method(Settings):
         check_number("lr", self.lr)
         check_choice("optimizer", self.optimizer, self.optimizers)
         check_choice("schedule", self.schedule, ["constant", "cosine"])
+        if self.compile not in (None, True, False):
+            raise ValueError(f"compile must be True or False, not {self.compile!r}.")
 
     def check(self, model: Any, tasks: int | None) -> None:
         """Refuse, before any training, a model or a number of tasks that this method cannot take."""
@@ -122,10 +126,11 @@ class Method(Settings):
     def descend(
         self,
         parameters: Iterable[Tensor],
-        losses: Iterable[Tensor | Terms],
+        loss: Callable[..., Tensor | Terms],
+        batches: Iterable[Sequence[Tensor]],
         episode: Episode,
-        rates: Mapping[Tensor, Tensor | float] | None = None,
+        **options: Any,
     ) -> None:
-        """Step down each of `losses`, one for each of `batches`."""
-        options: dict[str, Any] = {"lr": self.lr, "optimizer": self.optimizer, "schedule": self.schedule}
-        descend(parameters, losses, episode, steps=self.steps(episode), rates=rates, **options)
+        """Step down the loss of each of `batches`. `options` are `rates` and `foreign`, as for `loop.descend`."""
+        options |= {"lr": self.lr, "optimizer": self.optimizer, "schedule": self.schedule, "compiled": bool(self.compile)}
+        descend(parameters, loss, batches, episode, steps=self.steps(episode), **options)

@@ -1,6 +1,5 @@
 """Fitting a guide to one task of a user's own Pyro model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,24 +96,25 @@ class _Fit:
         converge(own + points, lambda: elbo.evaluate(self.model, self.guide, *self.call), self.episode, steps)
 
     def descend(self, points: list[Tensor]) -> None:
-        rates: dict[Tensor, Tensor | float] = {}
-        losses = self._losses(self._cut_sites())
+        rates: dict[Tensor, Tensor] = {}
+        cut = self._cut_sites()
         if self.method.warm_start:
             self.converge(points, self.method.warm_start, _QUASI_NEWTON_STEPS)
             # From here on, a step is measured in posterior standard deviations.
             located = [module for module in self.guide.modules() if isinstance(getattr(module, "loc", None), Tensor)]
             rates = {module.get_parameter("loc"): module().stddev.detach().view_as(module.loc) for module in located}
-        self.method.descend([*self.guide.parameters(), *points], losses, self.episode, rates)
+        elbo, size = self.method.elbo(), self.episode.size
 
-    def _losses(self, cut: set[str]) -> Iterator[Terms]:
-        elbo, steps, size = self.method.elbo(), self.method.steps(self.episode), self.episode.size
-        for step, (rows, _) in enumerate(self.method.batches(self.episode)):
-            self.guide.anneal(step / max(1, steps - 1))
-            if len(rows) == size:
-                yield elbo.evaluate(self.model, self.guide, *self.call)
-            else:
-                scaled = _Scaled(cut, size / len(rows))(self.model)
-                yield elbo.evaluate(scaled, self.guide, *select_rows(self.call, rows))
+        def loss(*rows: Tensor) -> Terms:
+            if not rows:
+                return elbo.evaluate(self.model, self.guide, *self.call)
+            scaled = _Scaled(cut, size / len(rows[0]))(self.model)
+            return elbo.evaluate(scaled, self.guide, *select_rows(self.call, rows[0]))
+
+        batches = self.method.watched_batches(self.guide, self.episode, [])
+        inputs = (() if len(rows) == size else (rows,) for rows, _ in batches)
+        foreign = self.method.foreign((self.model.__wrapped__, self.call), self.guide)  # type: ignore[attr-defined]
+        self.method.descend([*self.guide.parameters(), *points], loss, inputs, self.episode, rates=rates, foreign=foreign)
 
     @torch.no_grad()
     def _cut_sites(self) -> set[str]:

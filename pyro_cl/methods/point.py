@@ -1,6 +1,6 @@
 """What the methods that train point estimates have in common."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,12 +49,12 @@ class PointMethod(Method):
         weights = trainable_copy(model, weights, names)
         layers = TrainingLayers(model, weights, drop, drop_to or {})
 
-        def losses() -> Iterator[Tensor]:
-            for x, y in self.batches(episode):
-                loss = self.loss(model, layers.weights(len(x)), x, y, episode)
-                yield loss + penalty(weights, x) if penalty else loss
+        def loss(x: Tensor, y: Tensor) -> Tensor:
+            fit = self.loss(model, layers.weights(len(x)), x, y, episode)
+            return fit + penalty(weights, x) if penalty else fit
 
-        self.descend([weights[name] for name in names], losses(), episode)
+        learned = [weights[name] for name in names]
+        self.descend(learned, loss, self.batches(episode), episode, foreign=(self, model, penalty))
         return {name: weight.detach() for name, weight in weights.items()}
 
     def loss(self, model: BayesianNet, weights: Weights, x: Tensor, y: Tensor, episode: Episode) -> Tensor:

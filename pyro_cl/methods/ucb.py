@@ -57,6 +57,6 @@ class UCB(VariationalMethod):
         priors = {name: ScaleMixture(bound.prior(name).loc, self.pi, self.wide, self.narrow) for name in guide.sites}
         return with_prior(bound, priors)
 
-    def rates(self, guide: Guide, state: State) -> dict[Tensor, Tensor | float]:
+    def rates(self, guide: Guide, state: State) -> dict[Tensor, Tensor]:
         trained = [fit.module for fit in guide.fits if fit.sites[0].name in state["posterior"]]
         return {part.loc: part().scale.detach() for module in trained for part in components_of(module)}

@@ -15,7 +15,7 @@ from ..elbo.terms import Terms
 from ..guides.auto import as_family
 from ..guides.guide import Guide
 from ..guides.mean_field import MeanField
-from ..guides.mixture import Mixture
+from ..guides.mixture import Gated, Mixture
 from ..models.net import BayesianNet
 from ..models.network import NOISE
 from ..settings import check_choice, check_count, check_number
@@ -91,7 +91,7 @@ class VariationalMethod(Method):
         """The model whose ELBO is maximised. `carried` is `bound` with the last posterior as its prior."""
         return carried
 
-    def rates(self, guide: Guide, state: State) -> dict[Tensor, Tensor | float]:
+    def rates(self, guide: Guide, state: State) -> dict[Tensor, Tensor]:
         """Factors on the learning rates of some of the guide's parameters."""
         return {}
 
@@ -111,9 +111,14 @@ class VariationalMethod(Method):
         watchers = noise + self.watchers(guide, episode)
         points = [value for name, value in bound.values.items() if name != NOISE]
         learned = [parameter for parameter in (*guide.parameters(), *points) if parameter.requires_grad]
-        losses = self._losses(self.objective(bound, carried, guide), guide, episode, watchers)
+        objective, elbo = self.objective(bound, carried, guide), self.elbo()
+
+        def loss(x: Tensor, y: Tensor) -> Terms:
+            return elbo.evaluate(objective, guide, (x, y), {"head": episode.head, "size": episode.size})
+
+        batches, rates = self.watched_batches(guide, episode, watchers), self.rates(guide, state)
         with pyro.validation_enabled(False):  # The learner has checked the whole task.
-            self.descend(learned, losses, episode, self.rates(guide, state))
+            self.descend(learned, loss, batches, episode, rates=rates, foreign=self.foreign(bound, guide))
             for watcher in watchers:
                 watcher.after_task(guide)
 
@@ -124,10 +129,16 @@ class VariationalMethod(Method):
     def _calls(self, episode: Episode) -> Iterator[Call]:
         return ((batch, {"head": episode.head, "size": episode.size}) for batch in self.batches(episode))
 
-    def _losses(self, model: Model, guide: Guide, episode: Episode, watchers: list[Any]) -> Iterator[Terms]:
-        elbo, steps = self.elbo(), self.steps(episode)
-        for step, call in enumerate(self._calls(episode)):
+    def watched_batches(self, guide: Guide, episode: Episode, watchers: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+        """`batches`, with the guide made ready for each."""
+        steps = self.steps(episode)
+        for step, batch in enumerate(self.batches(episode)):
             guide.anneal(step / max(1, steps - 1))
             for watcher in watchers:
                 watcher.before_step(guide, step)
-            yield elbo.evaluate(model, guide, *call)
+            yield batch
+
+    def foreign(self, model: Any, guide: Guide) -> Any:
+        """What brings users' code into a step, or `None` if a module's own `anneal` may change that code's state."""
+        anneals_itself = any(hasattr(block, "anneal") and type(block) is not Gated for block in guide.blocks)
+        return None if anneals_itself else (self, model, guide.blocks)

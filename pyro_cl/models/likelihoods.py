@@ -1,7 +1,8 @@
 """Likelihoods: callables from a network's outputs to the distribution of its targets."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import pyro.distributions as dist
 import torch
@@ -21,7 +22,19 @@ class Categorical(nn.Module):
     """The outputs are logits, and the targets class numbers."""
 
     def forward(self, outputs: Tensor) -> Distribution:
-        return dist.Categorical(logits=outputs, validate_args=False)
+        return _Softmax(outputs)
+
+
+class _Softmax(dist.Categorical):
+    """torch's own constructor normalises the logits in several operations, and this in one."""
+
+    def __init__(self, outputs: Tensor) -> None:
+        self.logits = self._param = outputs.log_softmax(-1)
+        self._num_events = outputs.shape[-1]
+        Distribution.__init__(self, outputs.shape[:-1], validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> dist.Categorical:
+        return self if tuple(batch_shape) == self.batch_shape else _Softmax(self.logits.expand(*batch_shape, -1))
 
 
 class Bernoulli(nn.Module):
