@@ -105,7 +105,7 @@ def test_the_fast_and_plain_paths_agree_in_mean_loss_and_gradient(family, net):
     assert ((fast - plain).abs() <= 4.5 * fast_error.hypot(plain_error) + 1e-4).all()
 
 
-def test_a_wide_layer_in_half_precision_agrees_with_the_plain_path():
+def test_a_wide_layer_in_products_agrees_with_the_plain_path():
     model, args = cl.BayesianNet(cl.MLP([128, 128, 2])), blobs(256, 128)
     guide = cl.Guide(model, cl.MeanField(), args=args, init_scale=1e-4)
     fast, plain = (losses_and_gradients(model, guide, cl.BoundELBO(2, 0.0, fast=f), args, 2)[0] for f in (True, False))

@@ -9,6 +9,7 @@ from support import approx
 import pyro_cl as cl
 from pyro_cl.distributions.bound import matched_bound
 from pyro_cl.distributions.diagonal import DiagonalNormal, blended, diagonal_kl
+from pyro_cl.distributions.noise import gumbel_noise, normal_noise
 from pyro_cl.distributions.scale_mixture import ScaleMixture
 
 GRID = torch.linspace(-40, 40, 160_001, dtype=torch.float64)
@@ -133,3 +134,17 @@ def test_many_gates_at_once_have_the_relaxed_distribution():
     assert all(
         stats.ks_2samp(ours, theirs).pvalue > 0.001 for ours, theirs in zip(q.draw_gate(), stock_draws.T, strict=True)
     )
+
+
+@pytest.mark.parametrize(
+    ("draw", "law"), [(lambda like: normal_noise(like.shape, like), stats.norm), (gumbel_noise, stats.gumbel_r)]
+)
+def test_tabled_noise_has_its_law_in_each_place_and_follows_the_seed(draw, law):
+    like = torch.empty(3, 1000)
+    draws = torch.stack([draw(like) for _ in range(3000)]).flatten(1)
+    assert min(stats.kstest(draws[:, place], law.cdf).pvalue for place in (0, 255, 256, 2999)) > 1e-3
+    assert (draws[:, ::7].T.corrcoef() - torch.eye(429)).abs().max() < 0.13
+    torch.manual_seed(1)
+    first = draw(like)
+    torch.manual_seed(1)
+    assert torch.equal(first, draw(like))

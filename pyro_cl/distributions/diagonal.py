@@ -92,7 +92,9 @@ class _Blended(torch.autograd.Function):
 
 def weighted_sum(weights: Tensor, stacked: Tensor) -> Tensor:
     """sum_k weights[k] stacked[k]"""
-    return _WeightedSum.apply(weights, stacked.flatten(1) if stacked.dim() > 1 else stacked[:, None]).view(stacked.shape[1:])
+    return _WeightedSum.apply(weights, stacked.flatten(1) if stacked.dim() > 1 else stacked[:, None]).view(
+        stacked.shape[1:]
+    )
 
 
 class _WeightedSum(torch.autograd.Function):

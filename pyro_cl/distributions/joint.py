@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .diagonal import DiagonalNormal
 from .gaussian import balanced_draws, is_elementwise, value_shape
 from .marginal import marginal
 from .mixture import MixtureDistribution
@@ -145,6 +146,11 @@ class Joint:
             else:
                 factors += group.factors
         return Joint(factors)
+
+    def narrowed(self, share: float) -> "Joint":
+        """This joint of diagonal Gaussians with only a share of each variance."""
+        normals = [(f.shapes, f.distribution) for f in self.factors]
+        return Joint(Factor(shapes, DiagonalNormal(q.mean, variance=share * q.variance)) for shapes, q in normals)
 
     @property
     def is_exact(self) -> bool:

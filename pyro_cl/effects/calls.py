@@ -31,5 +31,5 @@ def select_rows(call: Call, rows: Tensor) -> Call:
 
 
 def rows_per_chunk(row: Tensor) -> int:
-    """How many inputs like `row` to put through a network at once."""
-    return max(16, min(1024, 800_000 // max(1, row.numel())))
+    """How many inputs like `row` to put through a network at once. A convolution multiplies an image's size."""
+    return max(16, min(1024, (200_000 if row.dim() == 3 else 800_000) // max(1, row.numel())))

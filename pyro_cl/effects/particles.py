@@ -47,19 +47,19 @@ class Particles:
         draws = Joint(factor for factor in joint.factors if factor not in deferred).sample(count, balanced)
 
         def particle(values: dict[str, Tensor], *_: Tensor) -> tuple[Tensor, ...]:
-            return run(values | {k: v for factor in deferred for k, v in defer(factor, self.training).items()})
+            return run(values | defer(deferred, self.training))
 
         def together() -> tuple[Tensor, ...]:
             # The last argument gives `vmap` its size when every site is deferred.
-            return torch.vmap(particle, randomness="different")(
-                draws, torch.empty(count)
-            )
+            return torch.vmap(particle, randomness="different")(draws, torch.empty(count))
 
         def loop(count: int) -> tuple[Tensor, ...]:
             results = [particle({name: draw[i] for name, draw in draws.items()}) for i in range(count)]
             return tuple(torch.stack(column) for column in zip(*results, strict=True))
 
-        if count == 1 or not self.vectorise:
+        # `vmap` would turn a convolution into a grouped one, which on a CPU is several times slower than a loop.
+        has_kernels = any(len(shape) > 2 for factor in deferred for shape in factor.shapes.values())
+        if count == 1 or has_kernels or not self.vectorise:
             return loop(count)
         try:
             if self.is_proven:

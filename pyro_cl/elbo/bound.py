@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from pyro.infer import ELBO
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Normal
 
 from ..distributions.joint import Joint
 from ..effects.member import Member
@@ -38,6 +38,7 @@ class BoundELBO(ELBO):
         fast: whether to vectorise the particles and draw layers' outputs in place of their weights.
         balanced: use stratified, moment-matched Gaussian noise and sum in float64, for fits on fixed noise.
             Each component then stands alone, whatever the estimator.
+        variance_share: for a mean-field guide, the share of its variance that the likelihood's draws have.
 
     Attributes:
         terms: the parts of the last evaluation.
@@ -51,13 +52,15 @@ class BoundELBO(ELBO):
         *,
         fast: bool = True,
         balanced: bool = False,
+        variance_share: float | None = None,
     ) -> None:
         check_count("particles", particles)
         check_number("kl_weight", kl_weight, zero=True)
+        check_number("variance_share", variance_share)
         check_choice("kl", kl, ["bound", "sampled"])
         super().__init__(num_particles=particles)
         self.kl_weight, self.closed, self.balanced = kl_weight, kl == "bound", balanced
-        self.particles = Particles(fast)
+        self.particles, self.variance_share = Particles(fast), variance_share
         self.terms: Terms | None = None
 
     def evaluate(self, model: Model, guide: Model, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Terms:
@@ -95,6 +98,10 @@ class BoundELBO(ELBO):
 
     def _branches(self, q: Joint, hard: bool) -> Iterator[tuple[Tensor | float, Joint, int]]:
         """Joints without gates, with their weights and particles. A prior that particles score needs `hard` gates."""
+        if self.variance_share:
+            if not all(isinstance(factor.distribution, Normal) for factor in q.factors):
+                raise ValueError("variance_share needs a MeanField guide.")
+            q = q.narrowed(self.variance_share)
         if q.is_exact:
             return ((weight, branch, self.num_particles) for weight, branch in q.branches())
         if self.balanced and q.gate:  # One fixed draw of the gates would leave most components unfitted.

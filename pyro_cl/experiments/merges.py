@@ -37,17 +37,19 @@ def merge_curves(sweep: Sweep, report: Report, folder: Path, merges: Mapping[str
             for part in ["validation", "test"] if stream[0].validation else ["test"]:
                 curve = alpha_curve(learner, stream, alphas, part).groupby("alpha", as_index=False)[["accuracy", "nll"]]
                 means = curve.mean().rename(columns={"accuracy": "acc"})
-                curves.append(means.assign(method=name, seed=seed, scored_on=part, even=means["alpha"] == 1 / len(stream)))
+                curves.append(
+                    means.assign(method=name, seed=seed, scored_on=part, even=means["alpha"] == 1 / len(stream))
+                )
     return pandas.concat(curves, ignore_index=True)
 
 
 def merge_runs(curves: pandas.DataFrame) -> pandas.DataFrame:
-    """Test scores of each merge: untuned, with equal shares, and tuned, at the best alpha on validation data."""
+    """Test scores of each merge: untuned, with equal shares, and tuned, at each run's best alpha on validation data."""
     rows = []
     for name, own in curves.groupby("method", sort=False):
         test, validation = own[own["scored_on"] == "test"], own[own["scored_on"] == "validation"]
         rows.append(test[test["even"]])
         if len(validation):
-            best = validation.groupby("alpha")["acc"].mean().idxmax()
-            rows.append(test[test["alpha"] == best].assign(method=f"{name}, tuned"))
+            best = validation.loc[validation.groupby("seed")["acc"].idxmax(), ["seed", "alpha"]]
+            rows.append(test.merge(best).assign(method=f"{name}, tuned"))
     return pandas.concat(rows)[["method", "seed", "acc", "nll"]]

@@ -28,7 +28,7 @@ def accuracy(outcome: "Result | Report", ax: Axes | None = None) -> Axes:
     if isinstance(outcome, Result):
         results, steps = [outcome], np.arange(1, len(outcome.tasks) + 1)
         for i, name in enumerate(outcome.tasks):
-            label = _text(name) if len(steps) <= _MOST_NAMED_TASKS else None
+            label = _short(name) if len(steps) <= _MOST_NAMED_TASKS else None
             ax.plot(steps[i:], outcome.accuracy_matrix[i:, i], "o-", linewidth=1, markersize=3, alpha=0.8, label=label)
         ax.plot(steps, _so_far(outcome), "k-", linewidth=2.5, label="mean so far")
     else:
@@ -58,7 +58,7 @@ def matrix(result: Result, ax: Axes | None = None) -> Axes:
     low = min(0.9, max(0.0, np.nan_to_num(scores[learned]).min()))
     image = ax.imshow(scores, cmap="viridis", vmin=low, vmax=1, alpha=np.where(learned, 1.0, 0.12))
     if len(scores) <= _MOST_NAMED_TASKS:
-        names = [_text(name if len(name) <= 14 else name[:13] + "…") for name in result.tasks]
+        names = [_short(name) for name in result.tasks]
         ax.set_xticks(range(len(names)), names, rotation=45, ha="right", fontsize="small")
         ax.set_yticks(range(len(names)), names, fontsize="small")
     for (row, column), value in np.ndenumerate(scores) if len(scores) <= 6 else []:
@@ -167,6 +167,10 @@ def _axes(ax: Axes | None) -> Axes:
 def _text(name: str) -> str:
     """A user's name as matplotlib must get it: dollars would start maths, and an underscore hides a legend entry."""
     return (" " if name.startswith("_") else "") + name.replace("$", r"\$")
+
+
+def _short(name: str) -> str:
+    return _text(name if len(name) <= 14 else name[:13] + "…")
 
 
 def _so_far(result: Result) -> list[float]:

@@ -141,7 +141,9 @@ def summary(
         raise ValueError(f"confidence must lie strictly between 0 and 1, not {confidence}.")
     groups = {name: runs[runs["method"] == name].set_index("seed").filter(_FIGURES) for name in methods}
     if baseline is not None:
-        groups = {name: (rows - groups[baseline]).dropna(how="all") for name, rows in groups.items() if name != baseline}
+        groups = {
+            name: (rows - groups[baseline]).dropna(how="all") for name, rows in groups.items() if name != baseline
+        }
     rows = []
     for group in groups.values():
         row: dict[str, float] = {"seeds": len(group)}

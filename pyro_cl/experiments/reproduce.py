@@ -1,7 +1,8 @@
 """The experiments that ship with the package. Each is a TOML file of sweeps, which `compare` runs.
 
 A file has a `title`, a `note`, and a table of `parts`. Each part is a sweep, and takes what it leaves out from the
-top of the file. A part may also list `published` figures by method, and `merges` for `merge_curves`.
+top of the file. A part may also list `published` figures by method, `merges` for `merge_curves`, and in
+`versus` the methods that paired differences are taken from.
 """
 
 import os
@@ -29,12 +30,7 @@ _QUICK_SHARE, _QUICK_TASKS, _QUICK_DRAWS = 0.15, 3, 4
 
 
 def reproduce(
-    name: str,
-    out: str | os.PathLike[str],
-    *,
-    quick: bool = False,
-    parts: Iterable[str] | None = None,
-    **options: Any,
+    name: str, out: str | os.PathLike[str], *, quick: bool = False, parts: Iterable[str] | None = None, **options: Any
 ) -> Reproduction:
     """Run one of the experiments that `pyro-cl reproduce` lists. Repeating the call resumes it.
 
@@ -61,7 +57,7 @@ def reproduce(
 
 def _run(name: str, spec: Mapping[str, Any], out: Path, options: Mapping[str, Any]) -> Part:
     folder = out / re.sub(r"\W+", "-", name.lower())
-    sweep = build_sweep({key: value for key, value in spec.items() if key not in ("published", "merges")})
+    sweep = build_sweep({key: value for key, value in spec.items() if key not in ("published", "merges", "versus")})
     report = sweep.run(out=folder, **options)
     runs, curves = report.runs(), None
     if "merges" in spec and not len(report.failures):
@@ -69,7 +65,9 @@ def _run(name: str, spec: Mapping[str, Any], out: Path, options: Mapping[str, An
             write_atomically(folder / _CURVES, csv_bytes(merge_curves(sweep, report, folder, spec["merges"])))
         curves = pandas.read_csv(folder / _CURVES)
         runs = pandas.concat([runs, merge_runs(curves)]).drop_duplicates(["method", "seed"])
-    return Part(name, folder.name, report, runs, spec.get("published", {}), curves)
+    return Part(
+        name, folder.name, report, runs, spec.get("published", {}), spec.get("versus", [report.baseline]), curves
+    )
 
 
 def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Part:
     Attributes:
         runs: a row for each run, and for each seed of each further merge.
         published: the paper's ACC in percent, or a remark on it, by method.
+        versus: the methods that paired differences are taken from.
         curves: from `merge_curves`.
     """
 
@@ -32,6 +33,7 @@ class Part:
     report: Report
     runs: pandas.DataFrame
     published: Mapping[str, Any]
+    versus: Sequence[str]
     curves: pandas.DataFrame | None
 
     def table(self) -> pandas.DataFrame:
@@ -53,9 +55,9 @@ class Part:
 
     def html(self) -> str:
         report, parts = self.report, [f"<h2>{escape(self.name)}</h2>", self.readable().rename_axis(None).to_html()]
-        if sum(map(bool, report.results.values())) > 1:
-            parts += [f"<p>Paired differences from {escape(report.baseline)}:</p>"]
-            parts += [readable(report.differences()).filter(["acc", "bwt", "nll"]).rename_axis(None).to_html()]
+        for baseline in self.versus if sum(map(bool, report.results.values())) > 1 else []:
+            parts += [f"<p>Paired differences from {escape(baseline)}:</p>"]
+            parts += [readable(report.differences(baseline)).filter(["acc", "bwt", "nll"]).rename_axis(None).to_html()]
         parts += [image(report.plot, "Mean score over the tasks so far", wide=True)]
         parts += [] if self.curves is None else [image(self.plot_curves, "Accuracy over alpha", wide=True)]
         parts += [f'<p><a href="{self.folder}/report.html">Settings, failures and each method in detail</a></p>']

@@ -41,7 +41,7 @@ class Joint(PointMethod):
                 by_head.setdefault(tasks[i][1], []).append(tasks[i][0].batch(rows[owner == i]))
             batches = {head: [torch.cat(side) for side in zip(*parts, strict=True)] for head, parts in by_head.items()}
             terms = [
-                len(x) / len(rows) * self.loss(model, layers.weights(len(x)), x, y, replace(episode, head=head))
+                len(x) / len(rows) * self.loss(model, layers.weights(), x, y, replace(episode, head=head))
                 for head, (x, y) in batches.items()
             ]
             return torch.stack(terms).sum()

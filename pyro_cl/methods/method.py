@@ -132,5 +132,10 @@ class Method(Settings):
         **options: Any,
     ) -> None:
         """Step down the loss of each of `batches`. `options` are `rates` and `foreign`, as for `loop.descend`."""
-        options |= {"lr": self.lr, "optimizer": self.optimizer, "schedule": self.schedule, "compiled": bool(self.compile)}
+        options |= {
+            "lr": self.lr,
+            "optimizer": self.optimizer,
+            "schedule": self.schedule,
+            "compiled": bool(self.compile),
+        }
         descend(parameters, loss, batches, episode, steps=self.steps(episode), **options)

@@ -114,7 +114,9 @@ class _Fit:
         batches = self.method.watched_batches(self.guide, self.episode, [])
         inputs = (() if len(rows) == size else (rows,) for rows, _ in batches)
         foreign = self.method.foreign((self.model.__wrapped__, self.call), self.guide)  # type: ignore[attr-defined]
-        self.method.descend([*self.guide.parameters(), *points], loss, inputs, self.episode, rates=rates, foreign=foreign)
+        self.method.descend(
+            [*self.guide.parameters(), *points], loss, inputs, self.episode, rates=rates, foreign=foreign
+        )
 
     @torch.no_grad()
     def _cut_sites(self) -> set[str]:

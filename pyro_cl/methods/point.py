@@ -50,7 +50,7 @@ class PointMethod(Method):
         layers = TrainingLayers(model, weights, drop, drop_to or {})
 
         def loss(x: Tensor, y: Tensor) -> Tensor:
-            fit = self.loss(model, layers.weights(len(x)), x, y, episode)
+            fit = self.loss(model, layers.weights(), x, y, episode)
             return fit + penalty(weights, x) if penalty else fit
 
         learned = [weights[name] for name in names]

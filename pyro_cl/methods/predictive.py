@@ -19,6 +19,8 @@ from .method import Predictor
 __all__ = ["mean_branches", "posterior_predictor", "predictive_branches"]
 
 _DRAWS_TOGETHER = 10
+_MOST_ACTIVATIONS = 2_500_000
+"""Of one layer, for the draws that go through it together. More would leave the processor's cache."""
 
 
 def predictive_branches(joint: Joint, draws: int, together: int) -> Iterator[tuple[float, Joint, int]]:
@@ -46,23 +48,34 @@ def mean_branches(joint: Joint) -> list[tuple[float, dict[str, Tensor]]]:
 
 
 def posterior_predictor(
-    model: BayesianNet, posterior: Posterior, values: Mapping[str, Tensor], head: int, draws: int
+    model: BayesianNet,
+    posterior: Posterior,
+    values: Mapping[str, Tensor],
+    head: int,
+    draws: int,
+    share: float | None = None,
 ) -> Predictor:
-    """Averages the likelihood over draws from `posterior`. A head that it lacks draws from its prior."""
+    """Averages the likelihood over draws from `posterior`. A head that it lacks draws from its prior.
+
+    With `share`, the draws have only that share of the variance.
+    """
     means = posterior.joint.over(model.bayesian()).means()
     model = model.bind(model.initial_values({**values, **means}))
     sites = {name: model.site(name, model.values[name]) for name in model.bayesian(head)}
     unseen = [Factor({n: site.shape}, model.prior(n)) for n, site in sites.items() if n not in posterior]
     joint = Joint(posterior.joint.over(sites).factors + unseen)
+    joint = joint.narrowed(share) if share else joint
     noise_names = [name for name in sites if name.startswith(LIKELIHOOD)]
     particles = Particles(training=False)
+    widest = max(site.shape[:1].numel() for site in sites.values())
+    most_rows = max(128, _MOST_ACTIVATIONS // (_DRAWS_TOGETHER * widest))
 
     def likelihoods(x: Tensor) -> Iterator[tuple[float, Distribution]]:
         x = model.network.inputs(x, model.values[next(iter(sites))])
         for weight, branch, count in predictive_branches(joint, draws, _DRAWS_TOGETHER):
             # A likelihood's own weights are drawn once for all chunks of rows.
             own = branch.over(noise_names).sample(count)
-            chunks = [outputs(branch, count, chunk) for chunk in x.split(rows_per_chunk(x[0]))]
+            chunks = [outputs(branch, count, chunk) for chunk in x.split(min(most_rows, rows_per_chunk(x[0])))]
             for i, output in enumerate(torch.cat(chunks, 1)):
                 yield (weight, model.network.distribution(model.values | {n: w[i] for n, w in own.items()}, output))
 

@@ -1,4 +1,4 @@
-"""How linear and convolutional layers run while point estimates train: with dropout, and in bfloat16 where wide."""
+"""How linear and convolutional layers run while point estimates train: with dropout, and by the fastest product."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..effects.half_precision import product_dtype
+from ..effects.products import product
 from ..effects.stand_in import Layer, Owner, StandIn
 from ..models.net import BayesianNet
 from ..models.network import Weights
@@ -29,29 +29,23 @@ class TrainingLayers(Owner):
         self.kernels = [name for name in model.network.layers() if name.endswith("weight")]
         self.is_first = True
 
-    def weights(self, rows: int) -> Weights:
-        """The weights for one pass over this many rows."""
+    def weights(self) -> Weights:
+        """The weights for one pass."""
         self.is_first = True
-        return self.values | {n: self.stand_in(n) for n in self.kernels if self.rate or self._is_wide(n, rows)}
-
-    def _is_wide(self, name: str, rows: int) -> bool:
-        return self.values[name].dim() == 2 and product_dtype(rows, self.values[name]) != self.values[name].dtype
+        return self.values | {name: self.stand_in(name) for name in self.kernels}
 
     def value(self, name: str) -> Tensor:
         return self.values[name]
 
     def layer(self, func: Layer, x: Tensor, weight: StandIn, bias: Any, *options: Any) -> Tensor:
-        kernel, is_linear = self.values[weight.site], func is functional.linear
-        dtype = product_dtype(len(x), kernel) if is_linear else x.dtype
-        inputs, bias = x.to(dtype), bias if bias is None else bias.to(dtype)
         if not self.rate:
-            return func(inputs, kernel.to(dtype), bias, *options).to(x.dtype)
+            return product(func, x, self.values[weight.site], bias, *options)
         rate, self.is_first = self.rate * (_INPUT_SHARE if self.is_first else 1.0), False
-        nodes = x.shape if is_linear else (*x.shape[:2], *[1] * (x.dim() - 2))
-        kept = (x * (torch.rand(nodes, device=x.device) >= rate) / (1 - rate)).to(dtype)
-        output = func(kept, kernel.to(dtype), bias, *options).to(x.dtype)
+        nodes = x.shape if func is functional.linear else (*x.shape[:2], *[1] * (x.dim() - 2))
+        kept = x * (torch.rand(nodes, device=x.device) >= rate) / (1 - rate)
+        output = product(func, kept, self.values[weight.site], bias, *options)
         if weight.site in self.reference:
-            output = output + func(inputs - kept, self.reference[weight.site].to(dtype), None, *options)
+            output = output + product(func, x - kept, self.reference[weight.site], None, *options)
         return output
 
 

@@ -37,6 +37,8 @@ class VariationalMethod(Method):
             100 latent numbers, `MeanField()`.
         particles, kl_weight, kl: as for `BoundELBO`.
         init_scale: as for `Guide`.
+        variance_share: the share of a `MeanField` guide's variance that a network's draws have, in training and
+            prediction. A relaxed gate cuts the noise in this way, so it is the control for a mixture.
     """
 
     family: Any = None
@@ -45,6 +47,7 @@ class VariationalMethod(Method):
     kl_weight: float | None = None
     kl: str | None = None
     init_scale: float | None = None
+    variance_share: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,6 +57,9 @@ class VariationalMethod(Method):
         check_number("kl_weight", self.kl_weight, zero=True)
         check_choice("kl", self.kl, ["bound", "sampled"])
         check_number("init_scale", self.init_scale)
+        check_number("variance_share", self.variance_share)
+        if self.variance_share and not isinstance(self.family, MeanField):
+            raise ValueError("variance_share needs the family MeanField.")
 
     @property
     def base(self) -> Any:
@@ -80,12 +86,12 @@ class VariationalMethod(Method):
         return state["posterior"]
 
     def predictor(self, model: Any, state: State, head: int, draws: int) -> Predictor:
-        return posterior_predictor(model, state["posterior"], state["weights"], head, draws)
+        return posterior_predictor(model, state["posterior"], state["weights"], head, draws, self.variance_share)
 
     def elbo(self) -> BoundELBO:
         assert self.particles is not None
         assert self.kl_weight is not None
-        return BoundELBO(self.particles, self.kl_weight, str(self.kl))
+        return BoundELBO(self.particles, self.kl_weight, str(self.kl), variance_share=self.variance_share)
 
     def objective(self, bound: BayesianNet, carried: Model, guide: Guide) -> Model:
         """The model whose ELBO is maximised. `carried` is `bound` with the last posterior as its prior."""

@@ -74,6 +74,8 @@ class VCL(VariationalMethod):
             super().check(model, tasks)
         elif not callable(model):
             raise ValueError(f"The model must be a Pyro model or a cl.BayesianNet, not {model!r}.")
+        elif self.variance_share:
+            raise ValueError("variance_share is for a BayesianNet.")
         elif self.variances == "natural":
             raise ValueError("variances='natural' is for a BayesianNet. Your own model's are fitted to convergence.")
         if self.most_components and not (

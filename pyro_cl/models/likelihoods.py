@@ -29,7 +29,9 @@ class _Softmax(dist.Categorical):
     """torch's own constructor normalises the logits in several operations, and this in one."""
 
     def __init__(self, outputs: Tensor) -> None:
-        self.logits = self._param = outputs.log_softmax(-1)
+        # Along the last dimension, a few classes would not fill the processor's vectors.
+        classes = 0 if outputs.shape[-1] < 32 else -1
+        self.logits = self._param = outputs.movedim(-1, classes).log_softmax(classes).movedim(classes, -1)
         self._num_events = outputs.shape[-1]
         Distribution.__init__(self, outputs.shape[:-1], validate_args=False)
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.func import functional_call
 
+from ..effects.products import AnyLayout
 from .likelihoods import Likelihood
 
 __all__ = ["LIKELIHOOD", "NOISE", "Network", "Weights"]
@@ -39,6 +40,7 @@ class Network:
             raise ValueError(f"Expected a torch.nn.Module, not {module!r}.")
         self.module, self.likelihood = module, likelihood
         self.takes_head = "head" in inspect.signature(module.forward).parameters
+        self.has_kernels = any(isinstance(layer, nn.Conv2d) for layer in module.modules())
 
     @property
     def heads(self) -> int | None:
@@ -98,7 +100,7 @@ class Network:
     ) -> Tensor:
         """The module's outputs. With `statistics`, BatchNorm uses the batch's and updates those in `weights`."""
         own = {name: weight for name, weight in weights.items() if not name.startswith(LIKELIHOOD)}
-        with self._mode(training, statistics):
+        with self._mode(training, statistics), AnyLayout() if self.has_kernels else nullcontext():
             return functional_call(self.module, own, (x,), {"head": head} if self.takes_head else {})
 
     def distribution(self, weights: Mapping[str, Tensor], outputs: Tensor) -> Distribution:

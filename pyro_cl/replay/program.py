@@ -65,7 +65,7 @@ class _Stage:
     def __init__(
         self, given: Sequence[View], operations: Sequence[Operation], outputs: Sequence[View], fuse: bool = False
     ) -> None:
-        source = write(given, operations, outputs)
+        source = write(given, operations, outputs, plain=fuse)
         self.function, self.tensors = compiled(source) if fuse else source.function(), source.tensors
 
     def __call__(self, values: Sequence[Tensor]) -> Sequence[Tensor]:

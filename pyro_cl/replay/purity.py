@@ -16,7 +16,24 @@ __all__ = ["python_state"]
 _TRUSTED = "torch", "torchvision", "pyro", "pyro_cl", "math", "operator", "_operator", "itertools", "functools"
 """Packages whose own code keeps no state between the steps of a fit, and takes its randomness from torch."""
 
-_HARMLESS = abs, all, any, divmod, getattr, hasattr, isinstance, issubclass, len, max, min, next, pow, round, sorted, sum
+_HARMLESS = (
+    abs,
+    all,
+    any,
+    divmod,
+    getattr,
+    hasattr,
+    isinstance,
+    issubclass,
+    len,
+    max,
+    min,
+    next,
+    pow,
+    round,
+    sorted,
+    sum,
+)
 _PLAIN = numbers.Number, str, bytes, range, slice, enum.Enum, torch.dtype, torch.device, types.NoneType, np.generic
 _BUILDING = "__init__", "__post_init__", "__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"
 _MOST_OBJECTS = 100_000

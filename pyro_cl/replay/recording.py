@@ -22,7 +22,9 @@ _ESCAPES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Te
 
 _aten, _NOTHING = torch.ops.aten, torch.empty(0)
 
-_SHAPE_ONLY = {getattr(_aten, form.format(fill)) for form in ("{}_like", "new_{}") for fill in ("empty", "full", "ones", "zeros")}
+_SHAPE_ONLY = {
+    getattr(_aten, form.format(fill)) for form in ("{}_like", "new_{}") for fill in ("empty", "full", "ones", "zeros")
+}
 """These take no numbers from their tensor. Autograd starts with one, which must not tie every gradient to the loss."""
 
 
@@ -34,6 +36,8 @@ class Buffer:
     is_made: bool
     layout: tuple[Any, ...]
     dtype: torch.dtype
+    routes: dict[tuple[Any, ...], tuple["Operation", int]] = field(default_factory=dict)
+    """For the layout of each view, the operation that first gave it, and which of its results it was."""
 
     @property
     def can_change(self) -> bool:
@@ -124,8 +128,6 @@ class Recording(TorchDispatchMode):
         if func is _aten.lift_fresh.default:  # a literal, which the call may go on to change
             func = _aten.clone.default
         reads = [self.buffer(tensor) for tensor in given]
-        if func.is_view:
-            return func(*args, **kwargs)
         if func.overloadpacket in _SHAPE_ONLY and len(given) == 1:
             operation = Operation(func, args, kwargs)
         else:
@@ -146,17 +148,20 @@ class Recording(TorchDispatchMode):
         if not all(map(_is_plain, _tensors(result))) or self.size > _MOST_BYTES or (changes_view and _resizes(func)):
             return self.abandon()
         if changes_view:
-            return None
-        operation.writes = [self.buffer(tensor) for tensor in _tensors(written)]
+            operation.function = getattr(_aten, func.overloadpacket.__name__.rstrip("_"))
+        else:
+            operation.writes = [self.buffer(tensor) for tensor in _tensors(written)]
         operation.has_several = isinstance(result, tuple | list)
         for part in result if operation.has_several else [result]:
             is_new = isinstance(part, Tensor) and _address(part) not in self.buffers
             operation.made.append(self._add(part, is_made=True) if is_new else None)
         if _depends_on_numbers(func, args, result):
             self.inspected.update(operation.reads)
-        if not (operation.writes or any(operation.made) or result is None):
-            return None  # a view in all but name, or a number for Python
-        return self.operations.append(operation)
+        if operation.writes or any(operation.made) or result is None:
+            return self.operations.append(operation)
+        for number, part in enumerate(_tensors(result)):
+            self.buffer(part).routes.setdefault(_layout(part), (operation, number))
+        return None
 
     def behind_inspected(self) -> list[Tensor]:
         """The tensors from before the call that the inspected numbers came from."""

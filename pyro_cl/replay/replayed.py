@@ -29,7 +29,9 @@ class Replayed:
         compiled: whether a replay that leaves results out also goes through `torch.compile`.
     """
 
-    def __init__(self, function: Callable[..., Results], learned: Sequence[Tensor], foreign: Any, compiled: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Results], learned: Sequence[Tensor], foreign: Any, compiled: bool = False
+    ) -> None:
         self.function, self.learned, self.foreign, self.compiled = function, learned, foreign, compiled
         self.traces: dict[Any, _Trace] = {}
         self.is_warm, self.is_static = False, True
@@ -73,7 +75,11 @@ class _Trace:
     def replay(self, inputs: Sequence[Tensor], wanted: tuple[Any, ...] | None, fuse: bool) -> Results:
         if wanted not in self.programs:
             keys = [key for key in self.outputs if wanted is None or key in wanted]
-            self.programs[wanted] = keys, Program(self.recording, self.varying, [self.outputs[key] for key in keys], fuse)
+            self.programs[wanted] = (
+                keys,
+                Program(self.recording, self.varying, [self.outputs[key] for key in keys], fuse),
+            )
         keys, program = self.programs[wanted]
-        with torch.inference_mode():
+        # Some kernels keep what their gradient needs only while gradients are enabled.
+        with torch.inference_mode(), torch.enable_grad():
             return dict(zip(keys, program(*inputs), strict=True))

@@ -31,8 +31,9 @@ class Source(NamedTuple):
         return scope["replay"]
 
 
-def write(given: Sequence[View], operations: Sequence[Operation], outputs: Sequence[View]) -> Source:
-    writer = _Writer(given, operations, outputs)
+def write(given: Sequence[View], operations: Sequence[Operation], outputs: Sequence[View], plain: bool) -> Source:
+    """`plain` source is for a compiler, which lays tensors out as it likes: it reaches views as the call did."""
+    writer = (_PlainWriter if plain else _Writer)(given, operations, outputs)
     lines = [line for operation in operations for line in writer.lines(operation)]
     lines.append(f"return {writer.text(outputs)}")
     arguments = [*(f"given{i}" for i in range(len(given))), *(name for name, _ in writer.tensors.values())]
@@ -50,8 +51,7 @@ class _Writer:
 
     def text(self, value: Any) -> str:
         if isinstance(value, View) and value.outside is None:
-            whole = value.buffer, value.buffer.layout
-            return self.names.get(value.place) or f"{self.names[whole]}.as_strided{value.layout}"
+            return self.names.get(value.place) or self._view(value)
         if isinstance(value, View | Tensor):
             key, tensor = (value.place, value.outside) if isinstance(value, View) else (id(value), value)
             return self.tensors.setdefault(key, (f"outside{len(self.tensors)}", tensor))[0]
@@ -60,8 +60,13 @@ class _Writer:
         self.constants[name := f"constant{len(self.constants)}"] = value
         return name
 
+    def _view(self, view: View) -> str:
+        return f"{self.names[view.buffer, view.buffer.layout]}.as_strided{view.layout}"
+
     def lines(self, operation: Operation) -> list[str]:
-        spent = [b for b in dict.fromkeys([*operation.reads, *operation.made]) if b and self.last_use.get(b) is operation]
+        spent = [
+            b for b in dict.fromkeys([*operation.reads, *operation.made]) if b and self.last_use.get(b) is operation
+        ]
         call = self._call(operation, spent)
         names = [self.names.setdefault((b, b.layout), f"made{len(self.names)}") if b else "_" for b in operation.made]
         targets = f"[{', '.join(names)}]" if operation.has_several else names[0]
@@ -70,17 +75,31 @@ class _Writer:
 
     def _call(self, operation: Operation, spent: Sequence[Buffer]) -> str:
         name, args = operation.function.overloadpacket.__name__, list(operation.args)
-        keywords = [f"{key}={self.text(value)}" for key, value in operation.kwargs.items()]
         is_method = operation.function.namespace == "aten" and name in _METHODS and "out" not in operation.kwargs
         if not (is_method and isinstance(args[0], View)):
-            return f"{self.text(operation.function)}({', '.join([*map(self.text, args), *keywords])})"
+            return self._operator(operation)
         if name.rstrip("_") in ("add", "sub", "mul", "div") and type(args[1]) in (int, float):
             args[1] = _as_operand(args[1], args[0].buffer)
         if name in _ELEMENTWISE and (result := operation.made[0]):
-            if name == "mul" and not _can_hold(args[0], result, operation, spent) and isinstance(args[1], View):
+            if name == "mul" and isinstance(args[1], View) and _can_hold(args[1], result, operation, spent):
                 args[:2] = args[1], args[0]
             name += "_" if _can_hold(args[0], result, operation, spent) else ""
-        return f"{self.text(args[0])}.{name}({', '.join([*map(self.text, args[1:]), *keywords])})"
+        return f"{self.text(args[0])}.{name}({self._arguments(args[1:], operation.kwargs)})"
+
+    def _operator(self, operation: Operation) -> str:
+        return f"{self.text(operation.function)}({self._arguments(operation.args, operation.kwargs)})"
+
+    def _arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        return ", ".join([*map(self.text, args), *(f"{key}={self.text(value)}" for key, value in kwargs.items())])
+
+
+class _PlainWriter(_Writer):
+    def _view(self, view: View) -> str:
+        operation, number = view.buffer.routes[view.layout]
+        return self._operator(operation) + (f"[{number}]" if operation.has_several else "")
+
+    def _call(self, operation: Operation, spent: Sequence[Buffer]) -> str:
+        return self._operator(operation)
 
 
 def _as_operand(number: float, beside: Buffer) -> Any:
