@@ -11,9 +11,9 @@ import torch
 from pyro.distributions import constraints
 from torch import Tensor
 
+from .effects.nested import replace_instances
 from .effects.posterior import Fit, Posterior
 from .effects.site import Site
-from .effects.stand_in import replace_tensors
 from .guides.family import Block
 from .settings import from_plain, is_described
 
@@ -25,7 +25,7 @@ _BOUNDED = "greater_than", "greater_than_eq", "less_than", "interval", "half_ope
 
 
 def write(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
-    plain = replace_tensors(replace_tensors(content, Posterior, _store_posterior), Tensor, _compact)
+    plain = replace_instances(replace_instances(content, Posterior, _store_posterior), Tensor, _compact)
     buffer = io.BytesIO()
     torch.save({"library": _MARK, "format": FORMAT} | plain, buffer)
     try:

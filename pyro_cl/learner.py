@@ -15,9 +15,9 @@ from .data.examples import Examples
 from .data.stream import Task
 from .effects.calls import Call, count_rows
 from .effects.isolation import isolated
+from .effects.nested import replace_instances
 from .effects.posterior import Posterior
 from .effects.site import Patterns
-from .effects.stand_in import replace_tensors
 from .intake import Intake, own_tensor
 from .methods.episode import Episode
 from .methods.method import Method, Predictor
@@ -70,7 +70,7 @@ class Learner:
         self.device = checkpoint.available(device)
         self.local = local if local is None or isinstance(local, str) else list(local)
         with isolated(self.seed, "init"):
-            state = replace_tensors(method.init(model), Tensor, lambda tensor: tensor.to(self.device))
+            state = replace_instances(method.init(model), Tensor, lambda tensor: tensor.to(self.device))
         # One attribute, so that an interrupt cannot land between the state and its history.
         self._learned: tuple[State, list[dict[str, Any]]] = state, []
         self._earlier: list[tuple[Examples, int]] = []
@@ -182,8 +182,8 @@ class Learner:
     def _own_call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         if len(args) == 1 and isinstance(args[0], Task):
             args = own_tensor(args[0].train.x), own_tensor(args[0].train.y)
-        call = replace_tensors((args, dict(kwargs)), np.ndarray, own_tensor)
-        return replace_tensors(call, Tensor, lambda tensor: tensor.to(self.device))
+        call = replace_instances((args, dict(kwargs)), np.ndarray, own_tensor)
+        return replace_instances(call, Tensor, lambda tensor: tensor.to(self.device))
 
     def _own_episode(self, call: Call) -> Episode:
         rows = torch.arange(count_rows(call))

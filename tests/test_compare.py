@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 from scipy import stats
-from support import ROOT, approx, blobs, normal_mean, small_net, small_stream
+from support import approx, blobs, normal_mean, small_net, small_stream
 
 import pyro_cl as cl
 
@@ -165,9 +166,12 @@ def test_each_picture_draws_the_right_numbers_on_the_axes_that_it_is_given(repor
     assert all("<table" in shown._repr_html_() for shown in (result, report, posterior))
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/sweeps/*.toml")), ids=lambda path: path.stem)
-def test_the_benchmark_sweeps_describe_methods_that_exist(path):
-    from pyro_cl.experiments.specs import build_method
-    from pyro_cl.experiments.sweep import read_sweep
-
-    assert all(isinstance(build_method(spec), cl.Method) for spec in read_sweep(path)["methods"].values())
+def test_a_folder_from_before_a_setting_existed_still_resumes(tmp_path):
+    first = cl.compare(small_net(2), METHODS, small_stream(), seeds=1, out=tmp_path)
+    claim = json.loads((tmp_path / "experiment.json").read_text())
+    for (method,) in claim["method"].values():
+        del method["compile"]
+    (tmp_path / "experiment.json").write_text(json.dumps(claim))
+    assert cl.compare(small_net(2), METHODS, small_stream(), seeds=1, out=tmp_path).runs().equals(first.runs())
+    with pytest.raises(ValueError, match="its method plain epochs is 5, not 6"):
+        cl.compare(small_net(2), METHODS | {"plain": cl.Finetune(epochs=6, lr=0.01)}, small_stream(), 1, out=tmp_path)

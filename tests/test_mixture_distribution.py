@@ -8,7 +8,7 @@ from support import approx
 
 import pyro_cl as cl
 from pyro_cl.distributions.bound import matched_bound
-from pyro_cl.distributions.diagonal import DiagonalNormal, blended, diagonal_kl
+from pyro_cl.distributions.diagonal import DiagonalNormal, blended, diagonal_kl, weighted_sum
 from pyro_cl.distributions.noise import gumbel_noise, normal_noise
 from pyro_cl.distributions.scale_mixture import ScaleMixture
 
@@ -120,6 +120,8 @@ def test_the_gradients_that_are_written_by_hand_match_finite_differences():
             collapsed.mean,
             collapsed.variance,
             bound,
+            weighted_sum(logits[:, 0], locs),
+            ScaleMixture(locs.detach() * 0 + 0.1, 0.3, 2.0, 0.4).divergence_bound(stacked),
             diagonal_kl(stacked, prior, kept=1),
             diagonal_kl(stacked, prior),
         )

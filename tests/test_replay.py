@@ -6,6 +6,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from support import normal_mean
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -200,6 +201,14 @@ def test_a_users_own_model_is_replayed_with_new_subsamples(monkeypatch, replays,
         monkeypatch, lambda: cl.Learner(regression, method).update(x, x.sum(1)).update(x, x[:, 0])
     )
     assert replays
+
+
+def test_a_quasi_newton_fit_is_replayed_on_its_fixed_noise(replays):
+    y = torch.tensor([1.0, 2.0, 6.0])
+    found = cl.Learner(normal_mean, cl.VCL(cl.MeanField())).update(y).posterior["mean"]
+    assert replays
+    plain = cl.Learner(lambda y: random and normal_mean(y), cl.VCL(cl.MeanField())).update(y).posterior["mean"]
+    assert_close((found.mean, found.stddev), (plain.mean, plain.stddev), rtol=1e-5, atol=0)
 
 
 def test_an_own_model_that_counts_its_calls_is_never_replayed(replays):

@@ -58,7 +58,7 @@ def _add_workers(command: argparse.ArgumentParser) -> None:
 
 def _add_experiment(command: argparse.ArgumentParser, several: bool) -> None:
     add = command.add_argument_group("data").add_argument
-    add("--data", help="digits (default), mnist, fashion-mnist, notmnist, or the path of your own")
+    add("--data", help="digits (default), mnist, fashion-mnist, notmnist, eurosat-700, or the path of your own")
     add("--label", metavar="COLUMN", help="a table's target column")
     add("--ignore", nargs="+", metavar="COLUMN", help="columns that are no features")
     add("--regression", action="store_true", help="the labels are amounts")

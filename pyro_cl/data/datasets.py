@@ -71,6 +71,7 @@ def load(
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of an `.npz` file, by their names in lower case."""
     try:
         with zipfile.ZipFile(path) as archive:
             is_too_large = sum(member.file_size for member in archive.infolist()) > 4 * MOST_NUMBERS

@@ -1,6 +1,6 @@
 """Reading a folder of images."""
 
-from collections import Counter
+import statistics
 from pathlib import Path
 
 import numpy as np
@@ -49,9 +49,7 @@ def read_images(files: list[Path], size: tuple[int, ...] | None = None, channels
     channel unless some image has colour.
     """
     if size is None:
-        ((width, height), _) = Counter(_open(file).size for file in files[:: max(1, len(files) // 200)]).most_common(1)[
-            0
-        ]
+        width, height = statistics.mode(_open(file).size for file in files[:: max(1, len(files) // 200)])
         shrink = min(1.0, _LONGEST_SIDE / max(width, height))
         size = max(1, round(height * shrink)), max(1, round(width * shrink))
     if len(files) * 3 * size[0] * size[1] > MOST_NUMBERS:

@@ -18,7 +18,7 @@ from torch.distributions import (
 )
 
 from .gaussian import value_shape, without_events
-from .mixture import MixtureDistribution
+from .mixture import ComponentMoments, MixtureDistribution
 from .unconstrained import is_real, scalar_support
 
 __all__ = ["Constrained", "constrain", "quantiles", "seeded_draws"]
@@ -27,7 +27,7 @@ _DRAWS = 20_000
 _MOST_DRAWN_VALUES = 50_000_000
 
 
-class Constrained(dist.TorchDistribution):
+class Constrained(ComponentMoments, dist.TorchDistribution):
     """The distribution of `biject_to(support)(u.reshape(shape))`, where u follows `base`.
 
     Torch's `TransformedDistribution` has no moments, and reports the real line as the support of this one.
@@ -91,14 +91,6 @@ class Constrained(dist.TorchDistribution):
     @property
     def components(self) -> list[Distribution]:
         return [Constrained(part, self.base_shape, self.site_support) for part in self.base.components]  # type: ignore[attr-defined]
-
-    @property
-    def locs(self) -> Tensor:
-        return torch.stack([component.mean for component in self.components])
-
-    @property
-    def scales(self) -> Tensor:
-        return torch.stack([component.stddev for component in self.components])
 
     def icdf(self, value: Tensor) -> Tensor:
         """Each coordinate's own quantile at the probability `value`."""

@@ -13,12 +13,28 @@ from .diagonal import DiagonalNormal, blended, weighted_sum
 from .gaussian import is_elementwise, value_shape
 from .noise import gumbel_noise
 
-__all__ = ["MixtureDistribution"]
+__all__ = ["ComponentMoments", "MixtureDistribution"]
 
 _MANY_LOGITS = 64
 
 
-class MixtureDistribution(dist.TorchDistribution):
+class ComponentMoments:
+    """For a distribution that has `components`."""
+
+    components: Any
+
+    @property
+    def locs(self) -> Tensor:
+        """The components' means, stacked."""
+        return torch.stack([component.mean for component in self.components])
+
+    @property
+    def scales(self) -> Tensor:
+        """The components' standard deviations, stacked."""
+        return torch.stack([component.stddev for component in self.components])
+
+
+class MixtureDistribution(ComponentMoments, dist.TorchDistribution):
     """q = sum_k pi_k q_k. Only `rsample` is relaxed: everything else describes the true mixture.
 
     Args:
@@ -79,16 +95,6 @@ class MixtureDistribution(dist.TorchDistribution):
     @lazy_property
     def weights(self) -> Tensor:
         return self.log_weights.exp()
-
-    @property
-    def locs(self) -> Tensor:
-        """The components' means, stacked."""
-        return torch.stack([component.mean for component in self.components])
-
-    @property
-    def scales(self) -> Tensor:
-        """The components' standard deviations, stacked."""
-        return torch.stack([component.stddev for component in self.components])
 
     @property
     def mean(self) -> Tensor:

@@ -34,8 +34,7 @@ class ScaleMixture(dist.TorchDistribution):
 
     def divergence_bound(self, q: Normal) -> Tensor:
         """-log sum_b pi_b exp(-KL(q || p_b)) for each coordinate: the variational bound at its optimum."""
-        offset = q.loc - self.loc
-        return -self._log_density(torch.addcmul(q.scale * q.scale, offset, offset)) - q.entropy()
+        return _Bound.apply(q.loc - self.loc, q.variance, self)
 
     def _log_density(self, squares: Tensor) -> Tensor:
         wide, narrow = (
@@ -44,3 +43,22 @@ class ScaleMixture(dist.TorchDistribution):
         )
         # Far from 0 the narrow part underflows, and exp is slow there. It is negligible long before.
         return wide + (narrow - wide).clamp(min=-30).exp().log1p()
+
+
+class _Bound(torch.autograd.Function):
+    """Its gradient is that of a KL to one Gaussian, whose precision the two parts share by their responsibility."""
+
+    @staticmethod
+    def forward(ctx: Any, offset: Tensor, variance: Tensor, prior: ScaleMixture) -> Tensor:
+        squares = torch.addcmul(variance, offset, offset)
+        ctx.save_for_backward(offset, variance, squares)
+        ctx.prior = prior
+        return -prior._log_density(squares) - (variance.log() + math.log(2 * math.pi * math.e)) / 2
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (offset, variance, squares), prior = ctx.saved_tensors, ctx.prior
+        gap, odds = prior.narrow**-2 - prior.wide**-2, (1 - prior.pi) * prior.wide / (prior.pi * prior.narrow)
+        narrow = (squares * (-gap / 2)).add_(math.log(odds)).clamp_(min=-30).sigmoid_()
+        pull = narrow.mul_(gap).add_(prior.wide**-2).mul_(grad)
+        return offset * pull, torch.addcdiv(pull, grad, variance, value=-1).mul_(0.5), None

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .stand_in import replace_tensors
+from .nested import instances_in, replace_instances
 
 __all__ = ["Call", "count_rows", "rows_per_chunk", "select_rows"]
 
@@ -15,9 +15,7 @@ Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 def count_rows(call: Call) -> int:
     """The length of the longest tensor, or 1 if there is none."""
-    lengths: list[int] = []
-    replace_tensors((call[0], dict(call[1])), Tensor, lambda tensor: lengths.extend(tensor.shape[:1]))
-    return max(lengths, default=1)
+    return max((len(tensor) for tensor in instances_in((call[0], dict(call[1])), Tensor) if tensor.dim()), default=1)
 
 
 def select_rows(call: Call, rows: Tensor) -> Call:
@@ -27,7 +25,7 @@ def select_rows(call: Call, rows: Tensor) -> Call:
     def cut(tensor: Tensor) -> Tensor:
         return tensor.index_select(0, rows.to(tensor.device)) if tensor.dim() and len(tensor) == size else tensor
 
-    return replace_tensors((call[0], dict(call[1])), Tensor, cut)
+    return replace_instances((call[0], dict(call[1])), Tensor, cut)
 
 
 def rows_per_chunk(row: Tensor) -> int:

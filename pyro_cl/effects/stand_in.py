@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-__all__ = ["CONVOLUTIONS", "Layer", "Owner", "ReusedWeight", "StandIn", "plain", "replace_tensors"]
+from .nested import replace_instances
+
+__all__ = ["CONVOLUTIONS", "Layer", "Owner", "ReusedWeight", "StandIn", "plain"]
 
 CONVOLUTIONS = functional.conv1d, functional.conv2d, functional.conv3d
 
@@ -58,15 +60,4 @@ class StandIn(nn.Parameter):
 
 def plain(value: Any) -> Any:
     """`value` with real weights in place of its stand-ins."""
-    return replace_tensors(value, StandIn, lambda weight: weight.owner.value(weight.site))
-
-
-def replace_tensors(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """`value` with each instance of `kind` in its lists, tuples and dictionaries replaced."""
-    if isinstance(value, kind):
-        return replace(value)
-    if type(value) in (list, tuple):
-        return type(value)(replace_tensors(item, kind, replace) for item in value)
-    if type(value) is dict:
-        return {key: replace_tensors(item, kind, replace) for key, item in value.items()}
-    return value
+    return replace_instances(value, StandIn, lambda weight: weight.owner.value(weight.site))

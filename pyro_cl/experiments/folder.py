@@ -1,5 +1,6 @@
 """An output folder that belongs to one experiment and one process at a time."""
 
+import itertools
 import json
 import shutil
 from collections.abc import Iterator, Mapping
@@ -49,8 +50,12 @@ def _check_same(folder: Path, wanted: Any) -> None:
 
 
 def _difference(stored: Any, wanted: Any, path: str) -> str | None:
+    """A setting that did not exist when the folder was made counts as unset."""
     if isinstance(stored, dict) and isinstance(wanted, dict):
         found = (_difference(stored.get(key), wanted.get(key), f"{path} {key}") for key in stored | wanted)
+        return next(filter(None, found), None)
+    if isinstance(stored, list) and isinstance(wanted, list) and any(isinstance(part, dict) for part in wanted):
+        found = (_difference(old, new, path) for old, new in itertools.zip_longest(stored, wanted))
         return next(filter(None, found), None)
     if stored == wanted:
         return None

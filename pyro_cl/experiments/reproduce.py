@@ -23,7 +23,7 @@ from .spreadsheet import csv_bytes
 from .sweep import build_sweep
 from .three_modes import fit_three_modes
 
-__all__ = ["reproduce"]
+__all__ = ["quickened", "reproduce", "sweeps_of"]
 
 _CURVES = "alpha.csv"
 _QUICK_SHARE, _QUICK_TASKS, _QUICK_DRAWS = 0.15, 3, 4
@@ -41,16 +41,15 @@ def reproduce(
         options: `workers`, `client`, `device` and `progress`, as for `compare`.
     """
     check_choice("name", name, names())
-    shared, folder = experiment(name), Path(out)
-    title, note, specs = shared.pop("title"), shared.pop("note"), shared.pop("parts", {})
-    chosen = list(specs if parts is None else parts)
+    spec, folder = experiment(name), Path(out)
+    sweeps = sweeps_of(spec)
+    chosen = list(sweeps if parts is None else [parts] if isinstance(parts, str) else parts)
     for part in chosen:
-        check_choice("part", part, specs)
+        check_choice("part", part, sweeps)
     with claimed(folder, {"experiment": name, "quick": quick}, list(OUTPUTS)):
-        sweeps = {part: _merged(shared, specs[part]) for part in chosen}
-        done = [_run(part, _quick(sweep) if quick else sweep, folder, options) for part, sweep in sweeps.items()]
-        fits = fit_three_modes(**shared["three_modes"]) if "three_modes" in shared else None
-        reproduction = Reproduction(title + (", a quick run" if quick else ""), note, done, fits)
+        done = [_run(part, quickened(sweeps[part]) if quick else sweeps[part], folder, options) for part in chosen]
+        fits = fit_three_modes(**spec["three_modes"]) if "three_modes" in spec else None
+        reproduction = Reproduction(spec["title"] + (", a quick run" if quick else ""), spec["note"], done, fits)
         reproduction.save(folder)
     return reproduction
 
@@ -70,12 +69,18 @@ def _run(name: str, spec: Mapping[str, Any], out: Path, options: Mapping[str, An
     )
 
 
+def sweeps_of(spec: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each part of an experiment, with what it takes from the top of its file."""
+    shared = {key: value for key, value in spec.items() if key not in ("title", "note", "parts")}
+    return {name: _merged(shared, part) for name, part in spec.get("parts", {}).items()}
+
+
 def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     nested = {k: _merged(base[k], v) for k, v in own.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
     return {**base, **own, **nested}
 
 
-def _quick(sweep: Mapping[str, Any]) -> dict[str, Any]:
+def quickened(sweep: Mapping[str, Any]) -> dict[str, Any]:
     methods = {}
     for name, own in sweep["methods"].items():
         spec = sweep.get("settings", {}) | own

@@ -43,13 +43,14 @@ class Fits:
 
 
 def fit_three_modes(
-    weights: Sequence[float], means: Sequence[float], sd: float, starts: Mapping[str, Sequence[float]]
+    weights: Sequence[float], means: Sequence[float], sd: float, starts: Mapping[str, Mapping[str, Any]]
 ) -> Fits:
-    """Each guide is a mixture with a component for each of its `starts`."""
+    """Each guide is a mixture with a component for each of its starting `means`."""
     target = dist.MixtureSameFamily(dist.Categorical(torch.tensor(weights)), dist.Normal(torch.tensor(means), sd))
 
-    def fit(start: Sequence[float]) -> Distribution:
-        family = Mixture(len(start), estimator="exact", init={"z": start})
-        return Learner(lambda: pyro.sample("z", target), VCL(family, kl="sampled")).update().posterior["z"]
+    def fit(start: Mapping[str, Any]) -> Distribution:
+        family = Mixture(len(start["means"]), estimator="exact", init={"z": start["means"]})
+        method = VCL(family, kl="sampled", init_scale=start["sd"])
+        return Learner(lambda: pyro.sample("z", target), method).update().posterior["z"]
 
     return Fits(target, {name: fit(start) for name, start in starts.items()})

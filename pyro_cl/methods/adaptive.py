@@ -31,11 +31,7 @@ Member = tuple[Posterior, int]
 def adaptive_update(method: VariationalMethod, most: int, model: BayesianNet, state: State, episode: Episode) -> State:
     if episode.size < 20:
         raise ValueError(f"most_components holds a tenth of each task out, and {episode.size} examples are too few.")
-    order, count = torch.randperm(episode.size, device=episode.device), round(_HELD_OUT * episode.size)
-    held, episode = (
-        episode.examples.select(order[:count]),
-        replace(episode, examples=episode.examples.select(order[count:])),
-    )
+    held, episode = episode.holding_out(round(_HELD_OUT * episode.size))
     prior = state["posterior"]
 
     def fit(start: State) -> State:

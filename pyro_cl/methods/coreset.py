@@ -82,7 +82,9 @@ class Coreset(Method):
         examples = Examples(torch.cat([coreset["x"] for coreset in own]), torch.cat([coreset["y"] for coreset in own]))
         episode = Episode(len(state["coresets"]), examples, head)
         tuning = self.method.resolve(model, episode)
-        given = {name: getattr(self, name) for name in ("lr", "optimizer", "schedule") if getattr(self, name)}
+        given = {
+            name: getattr(self, name) for name in ("lr", "optimizer", "schedule", "compile") if getattr(self, name)
+        }
         tuning = replace(
             tuning, **given, batch_size=tuning.batch_size if self.batch_size == "auto" else self.batch_size
         )

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -50,6 +50,11 @@ class Episode:
         """Row numbers for a pass that takes no steps: all of them, or a random `most`."""
         rows = torch.randperm(self.size, device=self.device)[:most]
         return list(rows.split(rows_per_chunk(self.examples.batch(slice(1))[0])))
+
+    def holding_out(self, count: int) -> tuple[Examples, "Episode"]:
+        """`count` random examples, and this task without them."""
+        order = torch.randperm(self.size, device=self.device)
+        return self.examples.select(order[:count]), replace(self, examples=self.examples.select(order[count:]))
 
     def steps_per_epoch(self, batch_size: int | None) -> int:
         return math.ceil(self.size / (batch_size or self.size))

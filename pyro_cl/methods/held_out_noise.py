@@ -4,7 +4,6 @@ A network's own residuals are too small, the more so under a tempered posterior,
 predictive interval too narrow.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,10 +31,9 @@ class HeldOutNoise:
 
     def __init__(self, model: BayesianNet, state: State, episode: Episode) -> None:
         self.model, self.earlier = model, state.get("residuals", {"squares": 0.0, "rows": 0})
-        order = torch.randperm(episode.size, device=episode.device)
         count = min(_MOST_ROWS, round(_SHARE * episode.size)) if episode.size >= _LEAST_TASK else 0
-        self.x, self.y = episode.examples.batch(order[: count or None])
-        self.episode = replace(episode, examples=episode.examples.select(order[count:]))
+        held, self.episode = episode.holding_out(count)
+        self.x, self.y = (held if count else episode.examples).batch(slice(None))
         self.residuals = self.earlier
 
     def before_step(self, guide: Guide, step: int) -> None:

@@ -67,7 +67,7 @@ def fit_own_model(method: Any, model: Model, state: State, episode: Episode, cal
     with point_parameters(model, state["parameters"], lambda: survey(prior, *call)) as points:
         guide = Guide(prior, method.family, *call, init_scale=method.init_scale)
         guide.local = local_sites(guide.sites.values(), episode.local)
-        fit = _Fit(method, prior, guide, episode, call)
+        fit = _Fit(method, prior, guide, episode, call, method.foreign((model, call), guide))
         with pyro.validation_enabled(False):  # The guide's own first run has validated the data.
             if method.optimizer == "lbfgs":
                 fit.converge(list(points.values()), method.particles, method.steps(episode))
@@ -88,12 +88,15 @@ class _Fit:
     guide: Guide
     episode: Episode
     call: Call
+    foreign: Any
 
     def converge(self, points: list[Tensor], particles: int, steps: int) -> None:
         elbo = BoundELBO(particles, self.method.kl_weight, self.method.kl, balanced=True)
         is_exact = self.guide.joint().is_exact
         own = [p for name, p in self.guide.named_parameters() if is_exact or not name.endswith("logits")]
-        converge(own + points, lambda: elbo.evaluate(self.model, self.guide, *self.call), self.episode, steps)
+        converge(
+            own + points, lambda: elbo.evaluate(self.model, self.guide, *self.call), self.episode, steps, self.foreign
+        )
 
     def descend(self, points: list[Tensor]) -> None:
         rates: dict[Tensor, Tensor] = {}
@@ -113,9 +116,8 @@ class _Fit:
 
         batches = self.method.watched_batches(self.guide, self.episode, [])
         inputs = (() if len(rows) == size else (rows,) for rows, _ in batches)
-        foreign = self.method.foreign((self.model.__wrapped__, self.call), self.guide)  # type: ignore[attr-defined]
         self.method.descend(
-            [*self.guide.parameters(), *points], loss, inputs, self.episode, rates=rates, foreign=foreign
+            [*self.guide.parameters(), *points], loss, inputs, self.episode, rates=rates, foreign=self.foreign
         )
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..effects.isolation import seeded
 from ..elbo.terms import Terms
+from ..replay.replayed import Replayed
 from .episode import Episode
 from .loop import not_finite, progress_bar, report
 
@@ -22,9 +24,14 @@ _ROUNDING = 3e-6
 """The share of a float32 loss below which a change in it may be rounding alone."""
 
 
-def converge(parameters: Sequence[Tensor], evaluate: Callable[[], Terms], episode: Episode, iterations: int) -> None:
-    """Minimise the loss of `evaluate` until it stops falling, in at most `iterations` steps."""
-    objective = _Objective([parameter for parameter in parameters if parameter.numel()], evaluate)
+def converge(
+    parameters: Sequence[Tensor], evaluate: Callable[[], Terms], episode: Episode, iterations: int, foreign: Any
+) -> None:
+    """Minimise the loss of `evaluate` until it stops falling, in at most `iterations` steps.
+
+    `foreign` is as for `loop.descend`.
+    """
+    objective = _Objective([parameter for parameter in parameters if parameter.numel()], evaluate, foreign)
     if not (first := objective.terms()).loss.isfinite():
         raise not_finite(episode, first.blame())
     point = objective.point()
@@ -42,8 +49,9 @@ def converge(parameters: Sequence[Tensor], evaluate: Callable[[], Terms], episod
 class _Objective:
     """The loss and its gradient as a function of one flat vector."""
 
-    def __init__(self, parameters: Sequence[Tensor], evaluate: Callable[[], Terms]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], evaluate: Callable[[], Terms], foreign: Any) -> None:
         self.parameters, self.evaluate = parameters, evaluate
+        self.slope = self._slope if foreign is None else Replayed(self._slope, parameters, foreign)
         self.seed = int(torch.randint(2**31, ()))
 
     def terms(self) -> Terms:
@@ -51,7 +59,7 @@ class _Objective:
             return self.evaluate()
 
     def point(self) -> np.ndarray:
-        return _flat(self.parameters)
+        return _flat(self.parameters).cpu().numpy()
 
     def move_to(self, point: np.ndarray) -> None:
         parts = torch.from_numpy(point).split([parameter.numel() for parameter in self.parameters])
@@ -62,15 +70,20 @@ class _Objective:
         """`None` where the point is out of range."""
         self.move_to(point)
         try:
-            loss = self.terms().loss
+            with seeded(self.seed):
+                loss, gradient = (part.cpu().numpy() for part in self.slope().values())
         except (torch.linalg.LinAlgError, ValueError):
             return None
-        gradient = _flat(torch.autograd.grad(loss, self.parameters, materialize_grads=True))
-        return (loss.item(), gradient) if loss.isfinite() and np.isfinite(gradient).all() else None
+        return (float(loss), gradient) if np.isfinite(loss) and np.isfinite(gradient).all() else None
+
+    def _slope(self) -> dict[str, Tensor]:
+        loss = self.evaluate().loss
+        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return {"loss": loss.detach().double(), "gradient": _flat(gradients)}
 
 
-def _flat(tensors: Sequence[Tensor]) -> np.ndarray:
-    return torch.cat([tensor.detach().flatten().double().cpu() for tensor in tensors]).numpy()
+def _flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().flatten().double() for tensor in tensors])
 
 
 def _round(

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..effects.nested import instances_in, replace_instances
 from ..effects.posterior import Posterior
-from ..effects.stand_in import replace_tensors
 
 __all__ = ["State", "tensors_in"]
 
@@ -14,9 +14,7 @@ State = dict[str, Any]
 
 
 def tensors_in(state: State) -> list[Tensor]:
-    found: list[Tensor] = []
-    opened = replace_tensors(
+    opened = replace_instances(
         state, Posterior, lambda posterior: [dict(fit.module.state_dict()) for fit in posterior.fits]
     )
-    replace_tensors(opened, Tensor, found.append)
-    return found
+    return instances_in(opened, Tensor)

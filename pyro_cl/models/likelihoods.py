@@ -87,6 +87,7 @@ NAMED: dict[str, type[nn.Module]] = {
 
 
 def as_likelihood(likelihood: str | Likelihood) -> Likelihood:
+    """The likelihood of that name, or the callable itself."""
     if callable(likelihood):
         return likelihood
     check_choice("likelihood", likelihood, NAMED)

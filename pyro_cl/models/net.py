@@ -25,7 +25,6 @@ from .targets import aligned, check_targets
 __all__ = ["BayesianNet"]
 
 _LIKELIHOOD_PRIOR_SCALE = 1.0
-_GAIN = 1.0
 
 
 class BayesianNet:
@@ -195,7 +194,7 @@ class BayesianNet:
         is_centred = name in self._pretrained or is_likelihood
         loc = self.network.parameters()[name].detach().to(like, copy=True) if is_centred else like.new_zeros(())
         kernel = self.values.get(name.removesuffix("bias") + "weight", like) if name in self._layers else like
-        default = _GAIN / math.sqrt(kernel[0].numel()) if kernel.dim() > 1 else 1.0
+        default = 1 / math.sqrt(kernel[0].numel()) if kernel.dim() > 1 else 1.0
         scale = like.new_full((), _LIKELIHOOD_PRIOR_SCALE if is_likelihood else self.prior_scale or default)
         return DiagonalNormal(loc.expand(like.shape), scale.expand(like.shape))
 

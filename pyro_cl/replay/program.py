@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..effects.nested import instances_in
 from .compiler import compiled
 from .recording import Buffer, Operation, Recording, View
 from .source import write
@@ -86,13 +87,6 @@ def _needed(operations: Sequence[Operation], outputs: Sequence[View]) -> list[Op
 def _handed_on(among: Collection[Any] | None, operations: Sequence[Operation], outputs: Sequence[View]) -> list[View]:
     """The views that `operations` and `outputs` take of buffers `among` some, by default all that were made earlier."""
     own = {buffer for operation in operations for buffer in operation.made}
-    views = _views([outputs, *([operation.args, operation.kwargs] for operation in operations)])
+    views = instances_in([outputs, *([operation.args, operation.kwargs] for operation in operations)], View)
     taken = (v for v in views if v.buffer.is_made and v.buffer not in own and (among is None or v.buffer in among))
     return list({view.place: view for view in taken}.values())
-
-
-def _views(value: Any) -> list[View]:
-    if isinstance(value, View):
-        return [value]
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [view for part in parts for view in _views(part)]

@@ -1,6 +1,6 @@
 """The operations that one call makes, as reads and writes of blocks of memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode  # the import that torch's "Extending" notes give
 
-from ..effects.stand_in import replace_tensors
+from ..effects.nested import instances_in, replace_instances
 
 __all__ = ["Buffer", "Operation", "Recording", "View"]
 
@@ -90,7 +90,7 @@ class Recording(TorchDispatchMode):
         self.operations: list[Operation] = []
         self.inspected: set[Buffer] = set()
         self.is_whole, self.size = True, 0
-        self.generator_state = torch.get_rng_state()
+        self.generator_state = _generator_state()
         self.inputs = [self._add(tensor, is_made=True) for tensor in inputs]
         self.is_whole &= len(self.buffers) == len(inputs)
 
@@ -102,7 +102,7 @@ class Recording(TorchDispatchMode):
 
     def _check_generator(self) -> None:
         """Seeding, and activation checkpointing, move the generator without an operation."""
-        self.is_whole &= torch.equal(self.generator_state, torch.get_rng_state())
+        self.is_whole &= torch.equal(self.generator_state, _generator_state())
 
     def buffer(self, tensor: Tensor) -> Buffer:
         return self.buffers.get(_address(tensor)) or self._add(tensor, is_made=False)
@@ -121,7 +121,7 @@ class Recording(TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.is_whole:
             return func(*args, **kwargs)
-        given = _tensors([args, kwargs])
+        given = instances_in([args, kwargs], Tensor)
         if not all(map(_is_plain, given)):
             self.abandon()
             return func(*args, **kwargs)
@@ -131,12 +131,13 @@ class Recording(TorchDispatchMode):
         if func.overloadpacket in _SHAPE_ONLY and len(given) == 1:
             operation = Operation(func, args, kwargs)
         else:
-            operation = Operation(func, *replace_tensors((args, kwargs), Tensor, self.view), reads)
+            views, keyword_views = replace_instances((args, kwargs), Tensor, self.view)
+            operation = Operation(func, views, keyword_views, reads)
         if torch.Tag.nondeterministic_seeded in func.tags:
             operation.is_random = True
             self._check_generator()
         result = func(*args, **kwargs)
-        self.generator_state = torch.get_rng_state() if operation.is_random else self.generator_state
+        self.generator_state = _generator_state() if operation.is_random else self.generator_state
         self._note(operation, args, kwargs, result)
         return result
 
@@ -145,12 +146,16 @@ class Recording(TorchDispatchMode):
         named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         written = [named.get(a.name) for a in schema if a.alias_info is not None and a.alias_info.is_write]
         changes_view = torch.Tag.inplace_view in func.tags
-        if not all(map(_is_plain, _tensors(result))) or self.size > _MOST_BYTES or (changes_view and _resizes(func)):
+        if (
+            not all(map(_is_plain, instances_in(result, Tensor)))
+            or self.size > _MOST_BYTES
+            or (changes_view and _resizes(func))
+        ):
             return self.abandon()
         if changes_view:
             operation.function = getattr(_aten, func.overloadpacket.__name__.rstrip("_"))
         else:
-            operation.writes = [self.buffer(tensor) for tensor in _tensors(written)]
+            operation.writes = [self.buffer(tensor) for tensor in instances_in(written, Tensor)]
         operation.has_several = isinstance(result, tuple | list)
         for part in result if operation.has_several else [result]:
             is_new = isinstance(part, Tensor) and _address(part) not in self.buffers
@@ -159,7 +164,7 @@ class Recording(TorchDispatchMode):
             self.inspected.update(operation.reads)
         if operation.writes or any(operation.made) or result is None:
             return self.operations.append(operation)
-        for number, part in enumerate(_tensors(result)):
+        for number, part in enumerate(instances_in(result, Tensor)):
             self.buffer(part).routes.setdefault(_layout(part), (operation, number))
         return None
 
@@ -193,6 +198,10 @@ class _Escapes(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _generator_state() -> Tensor:
+    return torch.cat([torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])])
+
+
 def _depends_on_numbers(func: Any, args: Any, result: Any) -> bool:
     if func is _aten.index.Tensor:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
@@ -211,9 +220,3 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def _address(tensor: Tensor) -> int:
     return id(tensor.untyped_storage())
-
-
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    found: list[Tensor] = []
-    replace_tensors(values, Tensor, found.append)
-    return found

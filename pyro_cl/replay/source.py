@@ -44,7 +44,7 @@ def write(given: Sequence[View], operations: Sequence[Operation], outputs: Seque
 class _Writer:
     def __init__(self, given: Sequence[View], operations: Sequence[Operation], outputs: Sequence[View]) -> None:
         self.names: dict[Any, str] = {view.place: f"given{i}" for i, view in enumerate(given)}
-        self.tensors: dict[Any, tuple[str, Tensor]] = {}
+        self.tensors: dict[Any, tuple[str, Any]] = {}
         self.constants: dict[str, Any] = {}
         own = {buffer for operation in operations for buffer in operation.made} - {view.buffer for view in outputs}
         self.last_use = {b: op for op in operations for b in [*op.reads, *op.made] if b is not None and b in own}
