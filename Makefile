@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint speed
+.PHONY: demo test lint docs speed
 
 demo: $(VENV)/.library
 	$(BIN)/pyro-cl compare --hidden 100 100 --seeds 2 --workers 2
@@ -16,9 +16,13 @@ lint: $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# bayesian-torch needs only torch to run, whatever else it asks for.
+docs: $(VENV)/.library
+	$(BIN)/python docs/generate.py
+
+# The first three peers need only torch and Pyro to run, whatever else they ask for.
 speed: $(VENV)/.library
-	$(BIN)/pip install -q --no-deps "bayesian-torch>=0.5"
+	$(BIN)/pip install -q --no-deps "bayesian-torch>=0.5" "blitz-bayesian-pytorch>=0.2.8" "tyxe>=0.0.2"
+	$(BIN)/pip install -q "avalanche-lib>=0.6"
 	$(BIN)/python benchmarks/speed.py
 
 $(VENV)/.library: pyproject.toml

@@ -51,8 +51,8 @@ def accuracy(predict, stream, part="test"):
     return sum((predict(examples.x).argmax(1) == examples.y).float().mean().item() for examples in scored) / len(scored)
 
 
-def peer_vcl(stream, epochs, kl_weight=0.1, start=-6.0, lr=3e-3):
-    """VCL on bayesian-torch. These settings did best on validation data. Gives the seconds and a predictor."""
+def peer_vcl(stream, epochs, kl_weight=0.1, start=-5.0, lr=1e-3):
+    """VCL on bayesian-torch. Of nine trials on validation data, these settings did best. Gives the seconds and a predictor."""
     (net, layers), took = peers.bayesian_torch_net(network(NETWORK)[0]), 0.0
     names = "mu_{}", "rho_{}", "prior_{}_mu", "prior_{}_sigma"
     sites = [[getattr(layer, name.format(part)) for name in names] for layer in layers for part in ("weight", "bias")]

@@ -3,6 +3,8 @@
 import dataclasses
 import re
 import runpy
+import shlex
+import subprocess
 
 import pyro.distributions as dist
 import pytest
@@ -11,6 +13,7 @@ from support import ROOT
 from torch import nn
 
 import pyro_cl as cl
+from pyro_cl.cli import main
 
 
 def gallery(file, name):
@@ -64,12 +67,33 @@ def test_each_gallery_model_runs(path, capsys):
     assert "nan" not in (capsys.readouterr().out.lower() or "nan")
 
 
-@pytest.mark.parametrize("path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.stem)
-def test_the_python_in_each_page_runs(path, tmp_path, monkeypatch):
+def run_command(words):
+    if words[0] == "make":  # CI is inside `make lint` and `make test` already.
+        recipe = subprocess.run([*words, "-n", "-C", ROOT], check=True, capture_output=True, text=True).stdout
+        for arguments in re.findall(r"/pyro-cl (.*)", recipe):
+            run_command(["pyro-cl", *arguments.split(), "--workers", "1"])
+    else:
+        assert words[0] == "pyro-cl"
+        assert main(words[1:]) == 0
+
+
+@pytest.mark.parametrize("path", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda path: path.stem)
+def test_every_code_block_in_each_page_runs(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = path.read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {"__name__": "__main__"})
-    assert all((path.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", page))
+    page, scope = path.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for language, code in re.findall(r"```(\w*)\n(.*?)```", page, re.DOTALL):
+        if language == "python":
+            exec(code, scope)
+        elif language == "toml":
+            (tmp_path / "sweep.toml").write_text(code)
+        elif language == "sh":
+            for line in code.splitlines():
+                run_command(shlex.split(line, comments=True))
+        else:
+            assert language == "pycon"  # from a docstring, which runs as a doctest
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page):
+        assert (target := path.parent / link if link else path).exists()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text(encoding="utf-8").lower()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda path: path.stem)
