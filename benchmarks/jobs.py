@@ -52,7 +52,7 @@ def accuracy(predict, stream, part="test"):
 
 
 def peer_vcl(stream, epochs, kl_weight=0.1, start=-5.0, lr=1e-3):
-    """VCL on bayesian-torch. Of nine trials on validation data, these settings did best. Gives the seconds and a predictor."""
+    """VCL on bayesian-torch. The best of nine settings on validation data. Gives seconds and a predictor."""
     (net, layers), took = peers.bayesian_torch_net(network(NETWORK)[0]), 0.0
     names = "mu_{}", "rho_{}", "prior_{}_mu", "prior_{}_sigma"
     sites = [[getattr(layer, name.format(part)) for name in names] for layer in layers for part in ("weight", "bias")]

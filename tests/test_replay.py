@@ -1,5 +1,7 @@
+import gc
 import itertools
 import random
+import weakref
 
 import numpy as np
 import pyro
@@ -55,6 +57,7 @@ TRAINING = {"epochs": 10, "batch_size": 20}
 METHODS = {
     "mean field": cl.VCL(cl.MeanField(), variances="learned", particles=3, **TRAINING),
     "natural variances": cl.VCL(cl.MeanField(), **TRAINING),
+    "natural low-rank scale": cl.VCL(cl.MeanField(cl.LowRankScale(1)), **TRAINING),
     "annealed weight gate": cl.VCL(cl.Mixture(2, temperature=(1.0, 0.1)), **TRAINING),
     "neural site gate": cl.VCL(cl.Mixture(2, cl.NeuralScale(1), gate="site"), variances="learned", **TRAINING),
     "sampled KL": cl.VCL(cl.Mixture(2, gate="network", estimator="straight-through"), kl="sampled", **TRAINING),
@@ -242,6 +245,24 @@ def test_work_that_is_kept_between_steps_follows_the_tensors_behind_it():
         expected = (x + 2) * offset.exp() + torch.arange(1, 4) + x + switch * offset.sin()
         assert_close(replayed(x.clone())["value"], expected)
     assert total == 8
+
+
+def test_a_tasks_optimiser_is_freed_without_the_garbage_collector(monkeypatch):
+    moments, step = [], torch.optim.Adam.step
+
+    def watched(self):
+        step(self)
+        moments.extend(weakref.ref(state["exp_avg"].untyped_storage()) for state in self.state.values())
+
+    two_tasks(lambda: cl.MLP([6, 12, 3]), METHODS["mean field"])  # A first import keeps its callers' frames.
+    monkeypatch.setattr(torch.optim.Adam, "step", watched)
+    gc.disable()
+    try:
+        two_tasks(lambda: cl.MLP([6, 12, 3]), METHODS["mean field"])
+        assert moments
+        assert not any(moment() is not None for moment in moments)
+    finally:
+        gc.enable()
 
 
 def test_a_compiled_fit_equals_an_uncompiled_one():

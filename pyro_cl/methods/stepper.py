@@ -1,7 +1,7 @@
 """One optimiser step after another, replayed where the loss allows it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,24 +33,34 @@ class Stepper:
         rates: Mapping[Tensor, Tensor],
         replay: Mapping[str, Any] | None,
     ) -> None:
-        self.loss, self.parameters, self.size = loss, parameters, size
-        self.held_back = {parameter: 1 - rate for parameter, rate in rates.items()}
         self.lr = torch.ones((), device=parameters[0].device)
         make: Callable[..., torch.optim.Optimizer] = torch.optim.Adam if optimizer == "adam" else torch.optim.SGD
-        self.optimizer = make(parameters, lr=self.lr, fused=True)
-        self.replayed = replay and Replayed(self._step, [*parameters, self.lr], **replay)
-        self.terms: Terms | None = None
+        held_back = {parameter: 1 - rate for parameter, rate in rates.items()}
+        self.step = _Step(loss, parameters, size, make(parameters, lr=self.lr, fused=True), held_back)
+        self.replayed = replay and Replayed(self.step, [*parameters, self.lr], **replay)
 
     def __call__(self, batch: Sequence[Tensor], lr: float, with_kl: bool) -> Tensor | Terms:
         """The loss before the step. Without `with_kl` it may lack the KL, whose value no gradient needs."""
         self.lr.fill_(lr)
-        results = self.replayed(*batch, wanted=None if with_kl else (_FIT,)) if self.replayed else self._step(*batch)
-        if self.terms is None:
+        results = self.replayed(*batch, wanted=None if with_kl else (_FIT,)) if self.replayed else self.step(*batch)
+        if self.step.terms is None:
             return results[_FIT]
         divergences = {key[0]: term for key, term in results.items() if key != _FIT}
-        return replace(self.terms, log_likelihood=results[_FIT], divergences=divergences)
+        return replace(self.step.terms, log_likelihood=results[_FIT], divergences=divergences)
 
-    def _step(self, *batch: Tensor) -> dict[Any, Tensor]:
+
+@dataclass
+class _Step:
+    """One step in full. It stands apart so that no cycle keeps the optimiser's memory after the task."""
+
+    loss: Callable[..., Tensor | Terms]
+    parameters: Sequence[Tensor]
+    size: int
+    optimizer: torch.optim.Optimizer
+    held_back: Mapping[Tensor, Tensor]
+    terms: Terms | None = None
+
+    def __call__(self, *batch: Tensor) -> dict[Any, Tensor]:
         loss = self.loss(*batch)
         results: dict[Any, Tensor]
         if isinstance(loss, Terms):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..effects.nested import instances_in
 from .compiler import compiled
-from .recording import Buffer, Operation, Recording, View
+from .recording import Buffer, Operation, Recording, Routes, View
 from .source import write
 
 __all__ = ["Program", "varying_operations"]
@@ -46,7 +46,7 @@ class Program:
         if fuse:
             cut = next((i for i, op in enumerate(each_step) if "_fused" in op.function.name()), len(each_step))
             between = _handed_on(None, each_step[cut:], outputs)
-            head = _Stage([*inputs, *kept], each_step[:cut], between, fuse=True)
+            head = _Stage([*inputs, *kept], each_step[:cut], between, recording.routes)
             self.stages = [head, _Stage(between, each_step[cut:], outputs)]
         self.watched = list({b: b.tensor for op in steady for b in op.reads if b.can_change}.values())
         self.versions: list[int] | None = None
@@ -64,10 +64,14 @@ class Program:
 
 class _Stage:
     def __init__(
-        self, given: Sequence[View], operations: Sequence[Operation], outputs: Sequence[View], fuse: bool = False
+        self,
+        given: Sequence[View],
+        operations: Sequence[Operation],
+        outputs: Sequence[View],
+        routes: Routes | None = None,
     ) -> None:
-        source = write(given, operations, outputs, plain=fuse)
-        self.function, self.tensors = compiled(source) if fuse else source.function(), source.tensors
+        source = write(given, operations, outputs, routes)
+        self.function, self.tensors = source.function() if routes is None else compiled(source), source.tensors
 
     def __call__(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
         return self.function(*values, *self.tensors)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # the import that to
 
 from ..effects.nested import instances_in, replace_instances
 
-__all__ = ["Buffer", "Operation", "Recording", "View"]
+__all__ = ["Buffer", "Operation", "Recording", "Routes", "View"]
 
 _MOST_BYTES = 600_000_000
 """A recording holds on to every intermediate result. In a step this large, Python's share is small anyway."""
@@ -22,6 +22,7 @@ _ESCAPES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Te
 
 _aten, _NOTHING = torch.ops.aten, torch.empty(0)
 
+_RESIZING = _aten.resize_, _aten.resize_as_, _aten.set_
 _SHAPE_ONLY = {
     getattr(_aten, form.format(fill)) for form in ("{}_like", "new_{}") for fill in ("empty", "full", "ones", "zeros")
 }
@@ -36,8 +37,6 @@ class Buffer:
     is_made: bool
     layout: tuple[Any, ...]
     dtype: torch.dtype
-    routes: dict[tuple[Any, ...], tuple["Operation", int]] = field(default_factory=dict)
-    """For the layout of each view, the operation that first gave it, and which of its results it was."""
 
     @property
     def can_change(self) -> bool:
@@ -71,6 +70,10 @@ class Operation:
     has_several: bool = False
 
 
+Routes = dict[tuple[Buffer, tuple[Any, ...]], tuple[Operation, int]]
+"""For the place of each view, the operation that first gave it, and which of its results it was."""
+
+
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
 
@@ -88,6 +91,7 @@ class Recording(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.buffers: dict[int, Buffer] = {}
         self.operations: list[Operation] = []
+        self.routes: Routes = {}
         self.inspected: set[Buffer] = set()
         self.is_whole, self.size = True, 0
         self.generator_state = _generator_state()
@@ -146,11 +150,8 @@ class Recording(TorchDispatchMode):
         named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         written = [named.get(a.name) for a in schema if a.alias_info is not None and a.alias_info.is_write]
         changes_view = torch.Tag.inplace_view in func.tags
-        if (
-            not all(map(_is_plain, instances_in(result, Tensor)))
-            or self.size > _MOST_BYTES
-            or (changes_view and _resizes(func))
-        ):
+        is_plain = all(map(_is_plain, instances_in(result, Tensor))) and func.overloadpacket not in _RESIZING
+        if not is_plain or self.size > _MOST_BYTES:
             return self.abandon()
         if changes_view:
             operation.function = getattr(_aten, func.overloadpacket.__name__.rstrip("_"))
@@ -165,7 +166,7 @@ class Recording(TorchDispatchMode):
         if operation.writes or any(operation.made) or result is None:
             return self.operations.append(operation)
         for number, part in enumerate(instances_in(result, Tensor)):
-            self.buffer(part).routes.setdefault(_layout(part), (operation, number))
+            self.routes.setdefault((self.buffer(part), _layout(part)), (operation, number))
         return None
 
     def behind_inspected(self) -> list[Tensor]:
@@ -185,6 +186,7 @@ class Recording(TorchDispatchMode):
         self.is_whole = False
         self.buffers.clear()
         self.operations.clear()
+        self.routes.clear()
 
 
 class _Escapes(TorchFunctionMode):
@@ -207,10 +209,6 @@ def _depends_on_numbers(func: Any, args: Any, result: Any) -> bool:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     is_tagged = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
     return is_tagged or isinstance(result, bool | int | float) or func is _aten._pack_padded_sequence.default
-
-
-def _resizes(func: Any) -> bool:
-    return func.overloadpacket in (_aten.resize_, _aten.resize_as_, _aten.set_)
 
 
 def _is_plain(tensor: Tensor) -> bool:

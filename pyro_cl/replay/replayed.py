@@ -75,10 +75,8 @@ class _Trace:
     def replay(self, inputs: Sequence[Tensor], wanted: tuple[Any, ...] | None, fuse: bool) -> Results:
         if wanted not in self.programs:
             keys = [key for key in self.outputs if wanted is None or key in wanted]
-            self.programs[wanted] = (
-                keys,
-                Program(self.recording, self.varying, [self.outputs[key] for key in keys], fuse),
-            )
+            outputs = [self.outputs[key] for key in keys]
+            self.programs[wanted] = keys, Program(self.recording, self.varying, outputs, fuse)
         keys, program = self.programs[wanted]
         # Some kernels keep what their gradient needs only while gradients are enabled.
         with torch.inference_mode(), torch.enable_grad():

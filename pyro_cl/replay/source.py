@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .recording import Buffer, Operation, View
+from .recording import Buffer, Operation, Routes, View
 
 __all__ = ["Source", "write"]
 
@@ -31,9 +31,11 @@ class Source(NamedTuple):
         return scope["replay"]
 
 
-def write(given: Sequence[View], operations: Sequence[Operation], outputs: Sequence[View], plain: bool) -> Source:
-    """`plain` source is for a compiler, which lays tensors out as it likes: it reaches views as the call did."""
-    writer = (_PlainWriter if plain else _Writer)(given, operations, outputs)
+def write(
+    given: Sequence[View], operations: Sequence[Operation], outputs: Sequence[View], routes: Routes | None
+) -> Source:
+    """With `routes`, the source is for a compiler, which lays tensors out as it likes and so needs the true views."""
+    writer = _Writer(given, operations, outputs) if routes is None else _PlainWriter(given, operations, outputs, routes)
     lines = [line for operation in operations for line in writer.lines(operation)]
     lines.append(f"return {writer.text(outputs)}")
     arguments = [*(f"given{i}" for i in range(len(given))), *(name for name, _ in writer.tensors.values())]
@@ -94,8 +96,14 @@ class _Writer:
 
 
 class _PlainWriter(_Writer):
+    def __init__(
+        self, given: Sequence[View], operations: Sequence[Operation], outputs: Sequence[View], routes: Routes
+    ) -> None:
+        super().__init__(given, operations, outputs)
+        self.routes = routes
+
     def _view(self, view: View) -> str:
-        operation, number = view.buffer.routes[view.layout]
+        operation, number = self.routes[view.place]
         return self._operator(operation) + (f"[{number}]" if operation.has_several else "")
 
     def _call(self, operation: Operation, spent: Sequence[Buffer]) -> str:
