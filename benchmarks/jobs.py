@@ -75,17 +75,18 @@ def peer_vcl(stream, epochs, kl_weight=0.1, start=-5.0, lr=1e-3):
 
 
 def ninety_percent_rows():
-    """Each side doubles its epochs until it reaches 90%, and the last run counts. The peer stops past 10 times ours."""
+    """The shortest run to 90% counts. We double our epochs, and the peer halves its own from 12 times our time."""
     stream = cl.streams.permuted(cl.datasets.load("mnist"), 10)
     for epochs in (0.25 * 2**i for i in itertools.count()):
         learner = cl.Learner(cl.BayesianNet(cl.MLP([784, 100, 100, 10])), cl.VCL(cl.Kronecker(), epochs=epochs))
         own = sum(clocked(learner.update, task) for task in stream)
         if accuracy(lambda x, learner=learner: learner.predict(x, draws=10).probs, stream) >= 0.9:
             break
-    for epochs in (2**i for i in itertools.count()):
-        took, predict = peer_vcl(stream, epochs)
-        if (reached := accuracy(predict, stream)) >= 0.9 or took > 10 * own:
-            break
+    epochs = 0.25 * 12 * own / peer_vcl(stream, 0.25)[0]
+    took, predict = peer_vcl(stream, epochs)
+    reached = accuracy(predict, stream)
+    while reached >= 0.9 and accuracy((shorter := peer_vcl(stream, epochs := epochs / 2))[1], stream) >= 0.9:
+        took = shorter[0]
     against = "VCL on bayesian-torch" + ("" if reached >= 0.9 else f", stopped at {reached:.1%}")
     yield "90% ACC on 10 permuted tasks", against, took, own, 10
 
