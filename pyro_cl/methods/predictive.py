@@ -18,8 +18,8 @@ from .method import Predictor
 
 __all__ = ["mean_branches", "posterior_predictor", "predictive_branches"]
 
-_DRAWS_TOGETHER = 10
-_MOST_ACTIVATIONS = 2_500_000
+_DRAWS_TOGETHER, _DRAWS_PER_GATE = 25, 10
+_MOST_ACTIVATIONS = 6_000_000
 """Of one layer, for the draws that go through it together. More would leave the processor's cache."""
 
 
@@ -68,11 +68,12 @@ def posterior_predictor(
     noise_names = [name for name in sites if name.startswith(LIKELIHOOD)]
     particles = Particles(training=False)
     widest = max(site.shape[:1].numel() for site in sites.values())
-    most_rows = max(128, _MOST_ACTIVATIONS // (_DRAWS_TOGETHER * widest))
+    together = _DRAWS_TOGETHER if joint.is_exact else _DRAWS_PER_GATE
+    most_rows = max(128, _MOST_ACTIVATIONS // (together * widest))
 
     def likelihoods(x: Tensor) -> Iterator[tuple[float, Distribution]]:
         x = model.network.inputs(x, model.values[next(iter(sites))])
-        for weight, branch, count in predictive_branches(joint, draws, _DRAWS_TOGETHER):
+        for weight, branch, count in predictive_branches(joint, draws, together):
             # A likelihood's own weights are drawn once for all chunks of rows.
             own = branch.over(noise_names).sample(count)
             chunks = [outputs(branch, count, chunk) for chunk in x.split(min(most_rows, rows_per_chunk(x[0])))]
