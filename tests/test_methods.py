@@ -135,7 +135,7 @@ def test_the_expectation_of_drop_transfer_is_the_undropped_layer(layer):
     model, x = cl.BayesianNet(layer), torch.randn(1, 3, *[2] * (layer.weight.dim() - 2))
     weights = model.network.tensors()
     layers = TrainingLayers(model, weights, 0.5, {"weight": torch.randn_like(layer.weight)})
-    outputs = model.network.outputs(layers.weights(1), x.expand(200_000, *x.shape[1:]), 0)
+    outputs = model.network.outputs(layers.weights(), x.expand(200_000, *x.shape[1:]), 0)
     assert torch.allclose(outputs.mean(0), layer(x)[0], atol=0.02)
     assert len(outputs.flatten(1)[:, 0].round(decimals=4).unique()) == 2**3  # one mask entry for each node
 
