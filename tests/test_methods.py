@@ -280,6 +280,13 @@ def test_the_mode_finder_agrees_with_a_dense_grid(locs, scales, weights):
     assert torch.allclose(cl.ridgeline(locs, scales, alphas), modes)
 
 
+def test_ucbs_defaults_learn_a_first_task_of_bright_images():
+    y = torch.randint(2, (1000,))
+    x = 0.7 * torch.rand(1000, 784) + 0.3 * torch.rand(2, 784)[y]
+    learner = cl.Learner(cl.BayesianNet(cl.MLP([784, 100, 100, 2])), cl.UCB(cl.MeanField(), epochs=30)).update(x, y)
+    assert (learner.predict(x, draws=4).mode == y).float().mean() > 0.95
+
+
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_ucb_scales_each_step_by_sigma_and_trains_sigma(optimizer):
     method = cl.UCB(

@@ -51,7 +51,8 @@ class UCB(VariationalMethod):
         is_sgd = self.optimizer == "sgd" or (
             self.optimizer is None and isinstance(model.network.likelihood, Categorical)
         )
-        return defaults | ({"optimizer": "sgd", "lr": 0.5} if is_sgd else {"lr": 3e-3})
+        # No sigma slows the first task's steps, and the later tasks' rate would switch off its units for good.
+        return defaults | ({"optimizer": "sgd", "lr": 0.5 if episode.number else 0.1} if is_sgd else {"lr": 3e-3})
 
     def objective(self, bound: BayesianNet, carried: Model, guide: Guide) -> Model:
         priors = {name: ScaleMixture(bound.prior(name).loc, self.pi, self.wide, self.narrow) for name in guide.sites}
