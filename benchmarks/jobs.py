@@ -85,8 +85,12 @@ def ninety_percent_rows():
     epochs = 0.25 * 12 * own / peer_vcl(stream, 0.25)[0]
     took, predict = peer_vcl(stream, epochs)
     reached = accuracy(predict, stream)
-    while reached >= 0.9 and accuracy((shorter := peer_vcl(stream, epochs := epochs / 2))[1], stream) >= 0.9:
-        took = shorter[0]
+    while reached >= 0.9:
+        epochs /= 2
+        shorter, predict = peer_vcl(stream, epochs)
+        if accuracy(predict, stream) < 0.9:
+            break
+        took = shorter
     against = "VCL on bayesian-torch" + ("" if reached >= 0.9 else f", stopped at {reached:.1%}")
     yield "90% ACC on 10 permuted tasks", against, took, own, 10
 

@@ -40,8 +40,8 @@ def parts(name):
     """Each part's name, sweep, runs and methods."""
     runs = pandas.read_csv(RESULTS / f"{name}.csv")
     for part, sweep in sweeps_of(catalogue.experiment(name)).items():
-        if len(own := runs[runs["part"] == part]):
-            yield part, sweep, own, list(dict.fromkeys(own["method"]))
+        own = runs[runs["part"] == part]
+        yield part, sweep, own, list(dict.fromkeys(own["method"]))
 
 
 def scores(name):
