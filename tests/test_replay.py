@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import pyro_cl as cl
-from pyro_cl.methods import loop
+from pyro_cl.methods import loop, predictive
 from pyro_cl.methods.state import tensors_in
 from pyro_cl.replay.program import Program
 from pyro_cl.replay.replayed import Replayed
@@ -61,7 +61,8 @@ METHODS = {
     "annealed weight gate": cl.VCL(cl.Mixture(2, temperature=(1.0, 0.1)), **TRAINING),
     "neural site gate": cl.VCL(cl.Mixture(2, cl.NeuralScale(1), gate="site"), variances="learned", **TRAINING),
     "sampled KL": cl.VCL(cl.Mixture(2, gate="network", estimator="straight-through"), kl="sampled", **TRAINING),
-    "Kronecker mixture": cl.VCL(cl.Mixture(2, base=cl.Kronecker()), **TRAINING),
+    # One direction of a rotated softmax head has no gradient but rounding, which Adam would blow up.
+    "Kronecker mixture": cl.VCL(cl.Mixture(2, base=cl.Kronecker()), optimizer="sgd", lr=0.01, **TRAINING),
     "UCB": cl.UCB(cl.MeanField(), **TRAINING),
     "EWC": cl.EWC(**TRAINING),
     "LwF": cl.LwF(**TRAINING),
@@ -272,3 +273,38 @@ def test_a_compiled_fit_equals_an_uncompiled_one():
         return list(tensors_in(cl.Learner(cl.BayesianNet(cl.MLP([6, 3])), method).update(x, x[:, :3].argmax(1)).state))
 
     assert_close(learn(True), learn(False), rtol=1e-6, atol=1e-8)
+
+
+FOLDS = {
+    "a product in a sum": lambda x, y: x + x.exp() * (y * 3),
+    "a matrix product in a sum": lambda x, y: x @ y + y.exp(),
+    "an outer product": lambda x, y: x[:, :1].contiguous() @ y[:1] * 1,
+    "a scaled divisor": lambda x, y: x / (y.exp() * 4),
+    "a transposed term": lambda x, y: (x.T + x * y).T.flatten() + (x.T * y.T + x).flatten(),
+    "a broadcast term": lambda x, y: x + x[0] * y[0],
+    "a product that is read twice": lambda x, y: (product := x * y) + x + product.exp(),
+    "a factor that changes before the sum": lambda x, y: (factor := x.exp()) * y + factor.add_(1),
+    "a product that changes before the sum": lambda x, y: x + (x * y).add_(1),
+    "factors of another type": lambda x, y: x + (y > 0) * (x > 0) + (x > 0) * 2 * y,
+    "a result in a reshaped argument": lambda x, y: torch.addcmul(y[0, :2], x.view(8, 2), (x @ y).view(8, 2)).relu(),
+}
+
+
+@pytest.mark.parametrize("fold", FOLDS)
+def test_operations_that_a_replay_folds_together_keep_their_result(replays, fold):
+    replayed = Replayed(lambda x, y: {"value": FOLDS[fold](x, y)}, [], None)
+    for x, y in torch.randn(4, 2, 4, 4):
+        assert_close(replayed(x.clone(), y.clone())["value"], FOLDS[fold](x, y))
+    assert len(replays) == 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("family", [cl.MeanField(), cl.Kronecker()])
+def test_a_replayed_prediction_equals_one_that_runs_every_draw_in_full(monkeypatch, replays, family, mode):
+    learner = two_tasks(lambda: cl.MLP([6, 12, 3]), cl.VCL(family, epochs=1))
+    with mode():
+        x = torch.randn(2500, 6)  # in three chunks of two sizes
+        first = learner.predict(x)
+        assert replays
+        monkeypatch.setattr(predictive, "_LEAST_REPLAYED", 10**9)
+        assert_close(first.log_probs, learner.predict(x).log_probs)

@@ -49,21 +49,21 @@ def diagonal_kl(q: Normal, p: Normal, kept: int = 0) -> Tensor:
 class _DiagonalKL(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loc: Tensor, variance: Tensor, prior_loc: Tensor, precision: Tensor, kept: int) -> Tensor:
-        offset = loc - prior_loc
-        ratio = variance * precision
+        offset, ratio = loc - prior_loc, variance * precision
+        pull = offset * precision
         # (ratio - 1) - log(ratio), element by element, cannot cancel to below 0 near q = p.
-        twice = (ratio - 1).sub_(ratio.log_()).addcmul_(offset * offset, precision)
-        ctx.save_for_backward(offset, variance, precision)
+        twice = torch.addcmul((ratio - 1).sub_(ratio.log_()), offset, pull)
+        ctx.save_for_backward(pull if kept else offset, variance, precision)
         return (twice if kept == loc.dim() else twice.flatten(kept).sum(-1)).mul_(0.5)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        offset, variance, precision = ctx.saved_tensors
-        grad = grad.view(grad.shape + (1,) * (offset.dim() - grad.dim()))
-        # Without a gate, `pull` is the same in every step, and a replay works it out once.
-        pull = precision * grad
-        by_variance = torch.addcdiv(pull / 2, grad, variance, value=-0.5) if ctx.needs_input_grad[1] else None
-        return offset * pull, by_variance, None, None, None
+        offset_or_pull, variance, precision = ctx.saved_tensors
+        # Without a gate, the precision times `grad` is the same in every step, and a replay works it out once.
+        factor = grad.view(grad.shape + (1,) * (variance.dim() - grad.dim()))
+        by_loc, half = offset_or_pull * (factor if grad.dim() else precision * factor), factor / 2
+        by_variance = torch.addcdiv(precision * half, half, variance, value=-1) if ctx.needs_input_grad[1] else None
+        return by_loc, by_variance, None, None, None
 
 
 def blended(gate: Tensor, stacked: Normal) -> DiagonalNormal:
@@ -92,20 +92,19 @@ class _Blended(torch.autograd.Function):
 
 def weighted_sum(weights: Tensor, stacked: Tensor) -> Tensor:
     """sum_k weights[k] stacked[k]"""
-    return _WeightedSum.apply(weights, stacked.flatten(1) if stacked.dim() > 1 else stacked[:, None]).view(
-        stacked.shape[1:]
-    )
+    return _WeightedSum.apply(weights, stacked)
 
 
 class _WeightedSum(torch.autograd.Function):
     """Autograd would take the outer product in the gradient as a matrix product, at ten times the cost."""
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, rows: Tensor) -> Tensor:
-        ctx.save_for_backward(weights, rows)
-        return weights @ rows
+    def forward(ctx: Any, weights: Tensor, stacked: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, stacked)
+        return (weights @ stacked.reshape(len(weights), -1)).view(stacked.shape[1:])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weights, rows = ctx.saved_tensors
-        return rows @ grad, weights[:, None] * grad if ctx.needs_input_grad[1] else None
+        weights, stacked = ctx.saved_tensors
+        by_stacked = weights.view(-1, *[1] * grad.dim()) * grad if ctx.needs_input_grad[1] else None
+        return stacked.reshape(len(weights), -1) @ grad.flatten(), by_stacked

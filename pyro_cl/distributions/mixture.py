@@ -15,8 +15,6 @@ from .noise import gumbel_noise
 
 __all__ = ["ComponentMoments", "MixtureDistribution"]
 
-_MANY_LOGITS = 64
-
 
 class ComponentMoments:
     """For a distribution that has `components`."""
@@ -107,11 +105,11 @@ class MixtureDistribution(ComponentMoments, dist.TorchDistribution):
     def draw_gate(self, sample_shape: Sequence[int] = (), hard: bool = False) -> Tensor:
         """A Gumbel-softmax draw, components first. A hard one is one-hot, with the relaxed gradient."""
         temperature, logits = torch.as_tensor(self.temperature, device=self.logits.device), self.logits.float()
-        if sample_shape or logits.numel() < _MANY_LOGITS:
+        if sample_shape:
             relaxed = dist.RelaxedOneHotCategorical(temperature, logits=logits.movedim(0, -1), validate_args=False)
             gate = relaxed.rsample(torch.Size(sample_shape)).movedim(-1, 0).to(self.logits.dtype)
-        else:  # The same draw with the components kept first, where a softmax over so few is three times as fast.
-            gate = (gumbel_noise(logits).add_(logits) / temperature).softmax(0).to(self.logits.dtype)
+        else:  # A step's one draw is the same, in a third of the operations and with the components kept first.
+            gate = ((gumbel_noise(logits) + logits) / temperature).softmax(0).to(self.logits.dtype)
         if hard:
             gate = torch.zeros_like(gate).scatter(0, gate.argmax(0, keepdim=True), 1.0) + (gate - gate.detach())
         return gate

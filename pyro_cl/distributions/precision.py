@@ -8,6 +8,8 @@ from torch import Tensor
 
 __all__ = ["Precision", "as_matrix", "from_matrix", "rotate", "unrotate"]
 
+_DUST = 1e-12
+
 
 def as_matrix(parts: Sequence[Tensor], lead: int = 0) -> Tensor:
     """A layer's weight as a matrix with a row for each output, and its bias as a last column."""
@@ -92,4 +94,6 @@ def _squared_overlap(old: Tensor | None, new: Tensor | None) -> Tensor | None:
 
 def _eigenvectors(moment: Tensor) -> Tensor:
     # In float32 the solver can fail on the many zero eigenvalues of dead units and constant pixels.
-    return torch.linalg.eigh(moment.double()).eigenvectors.to(moment.dtype).contiguous()
+    vectors = torch.linalg.eigh(moment.double()).eigenvectors
+    # It leaves dust where those have 0. Products of that dust are denormal, and several times as slow.
+    return vectors.masked_fill(vectors.abs() < _DUST, 0.0).to(moment.dtype).contiguous()

@@ -92,7 +92,7 @@ class _Draw(Owner):
             bias, bias_variance = plain(bias), self.q.loc.new_full(self.q.loc.shape[:1], _LEAST_VARIANCE)
         inputs = x.to(product_dtype(x, self.q.mean))
         mean = product(func, inputs, self.cast(self.q.mean, inputs), bias, *options)
-        variance = product(func, inputs * inputs, self.cast(self.q.variance, inputs), bias_variance, *options)
+        variance = product(func, inputs.square(), self.cast(self.q.variance, inputs), bias_variance, *options)
         return self.output(mean, variance).to(x.dtype)
 
     def cast(self, moment: Tensor, like: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ class _KroneckerDraw(_Draw):
         dtype = product_dtype(x, q.rotated.mean)
         inputs = functional.pad(x.to(dtype), (0, 1), value=1.0) if q.bias else x.to(dtype)
         inputs = inputs if q.columns is None else inputs @ _cast(q.columns, dtype)
-        variance = (inputs * inputs) @ self.cast(q.rotated.variance, inputs).T + _LEAST_VARIANCE
+        variance = inputs.square() @ self.cast(q.rotated.variance, inputs).T + _LEAST_VARIANCE
         output = self.output(inputs @ self.cast(q.rotated.mean, inputs).T, variance)
         output = (output if q.rows is None else output @ _cast(q.rows, dtype).T).to(x.dtype)
         return output if q.bias or bias is None else output + plain(bias)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..distributions.gaussian import without_events
 from ..distributions.mixture import MixtureDistribution
@@ -158,7 +157,7 @@ class Gated(nn.Module):
             self.temperature.fill_(first * (last / first) ** fraction)
 
     def forward(self) -> MixtureDistribution:
-        logits = functional.pad(self.logits, (0, 0) * (self.logits.dim() - 1) + (1, 0))
+        logits = torch.cat([self.logits.new_zeros(1, *self.logits.shape[1:]), self.logits])
         modules: list[Any] = list(self.components)
         is_stacked = len(modules) > 1 and type(modules[0]) is Diagonal
         components = diagonal_of(modules) if is_stacked else [without_events(module()) for module in modules]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..effects.nested import instances_in
 from .compiler import compiled
+from .folding import folded
 from .recording import Buffer, Operation, Recording, Routes, View
 from .source import write
 
@@ -42,8 +43,10 @@ class Program:
         steady, each_step = ([op for op in needed if (op in varying) == side] for side in (False, True))
         inputs = [View(buffer, buffer.layout, None) for buffer in recording.inputs]
         kept = _handed_on({buffer for operation in steady for buffer in operation.made}, each_step, outputs)
-        self.prepare, self.stages = _Stage([], steady, kept), [_Stage([*inputs, *kept], each_step, outputs)]
-        if fuse:
+        self.prepare = _Stage([], steady, kept)
+        if not fuse:
+            self.stages = [_Stage([*inputs, *kept], _needed(folded(each_step, outputs), outputs), outputs)]
+        else:
             cut = next((i for i, op in enumerate(each_step) if "_fused" in op.function.name()), len(each_step))
             between = _handed_on(None, each_step[cut:], outputs)
             head = _Stage([*inputs, *kept], each_step[:cut], between, recording.routes)

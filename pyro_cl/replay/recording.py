@@ -37,6 +37,7 @@ class Buffer:
     is_made: bool
     layout: tuple[Any, ...]
     dtype: torch.dtype
+    device: torch.device
 
     @property
     def can_change(self) -> bool:
@@ -117,7 +118,7 @@ class Recording(TorchDispatchMode):
         return View(buffer, _layout(tensor), None if buffer.is_made else tensor.detach())
 
     def _add(self, tensor: Tensor, is_made: bool) -> Buffer:
-        buffer = self.buffers[_address(tensor)] = Buffer(tensor, is_made, _layout(tensor), tensor.dtype)
+        buffer = self.buffers[_address(tensor)] = Buffer(tensor, is_made, _layout(tensor), tensor.dtype, tensor.device)
         self.size += tensor.nbytes if is_made else 0
         return buffer
 

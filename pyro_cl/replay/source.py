@@ -13,6 +13,7 @@ __all__ = ["Source", "write"]
 _ELEMENTWISE = {"add", "addcdiv", "addcmul", "div", "exp", "log", "mul", "neg", "reciprocal", "relu", "sqrt", "sub"}
 _METHODS = {"addmm", "mm", "mv", *_ELEMENTWISE, *(f"{name}_" for name in _ELEMENTWISE)}
 """For these, the tensor's method takes the operator's arguments, in half the time."""
+_RELU_GRADIENT = torch.ops.aten.threshold_backward
 
 
 class Source(NamedTuple):
@@ -78,14 +79,18 @@ class _Writer:
     def _call(self, operation: Operation, spent: Sequence[Buffer]) -> str:
         name, args = operation.function.overloadpacket.__name__, list(operation.args)
         is_method = operation.function.namespace == "aten" and name in _METHODS and "out" not in operation.kwargs
-        if not (is_method and isinstance(args[0], View)):
+        result = operation.made[0]
+        spare = [arg for arg in args if isinstance(arg, View) and result and _can_hold(arg, result, operation, spent)]
+        if spare and operation.function is _RELU_GRADIENT.default:
+            return f"{self.text(_RELU_GRADIENT.grad_input)}({self._arguments(args, {'grad_input': spare[0]})})"
+        if not (is_method and isinstance(args[0], View | Tensor)):
             return self._operator(operation)
         if name.rstrip("_") in ("add", "sub", "mul", "div") and type(args[1]) in (int, float):
-            args[1] = _as_operand(args[1], args[0].buffer)
-        if name in _ELEMENTWISE and (result := operation.made[0]):
-            if name == "mul" and isinstance(args[1], View) and _can_hold(args[1], result, operation, spent):
-                args[:2] = args[1], args[0]
-            name += "_" if _can_hold(args[0], result, operation, spent) else ""
+            args[1] = _as_operand(args[1], operation.reads[0])
+        if spare and spare[0] is args[0] and name in (*_ELEMENTWISE, "addmm"):
+            name += "_"
+        elif spare and name in _ELEMENTWISE:
+            return f"{self.text(getattr(torch, name))}({self._arguments(args, operation.kwargs | {'out': spare[0]})})"
         return f"{self.text(args[0])}.{name}({self._arguments(args[1:], operation.kwargs)})"
 
     def _operator(self, operation: Operation) -> str:
@@ -118,5 +123,5 @@ def _as_operand(number: float, beside: Buffer) -> Any:
 
 def _can_hold(view: View, result: Buffer, operation: Operation, spent: Sequence[Buffer]) -> bool:
     """Whether the result can overwrite an argument that nothing will read again."""
-    is_alike = view.layout == view.buffer.layout == result.layout and view.buffer.dtype == result.dtype
+    is_alike = view.layout == result.layout and view.buffer.dtype == result.dtype
     return is_alike and view.buffer in spent and operation.reads.count(view.buffer) == 1
