@@ -155,3 +155,23 @@ def test_a_head_can_be_added_between_updates(method):
     learner.update(x, y, head=net.add_head(3))
     assert (learner.predict(x, head=1).mode == y).float().mean() > 0.85
     assert learner.predict(x, head=0).probs.shape == (90, 2)
+
+
+class Halving(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.div_(2) if self.in_place else x / 2)
+
+
+@pytest.mark.parametrize("method", [cl.VCL(cl.MeanField(), epochs=25), cl.LwF(epochs=25)])
+def test_a_network_that_changes_its_input_in_place_acts_as_one_that_does_not(method):
+    x, predictions = torch.randn(2100, 4), []
+    given = x.clone()
+    for in_place in (False, True):
+        net = Halving(4, 2)
+        net.in_place = in_place
+        learner = cl.Learner(cl.BayesianNet(net), method)
+        for rows in (given[:50], given[50:100]):
+            learner.update(rows, rows[:, 0] > 0)
+        predictions.append(learner.predict(given).probs)
+    assert torch.equal(given, x)
+    torch.testing.assert_close(*predictions)

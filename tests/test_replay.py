@@ -285,6 +285,9 @@ FOLDS = {
     "a product that is read twice": lambda x, y: (product := x * y) + x + product.exp(),
     "a factor that changes before the sum": lambda x, y: (factor := x.exp()) * y + factor.add_(1),
     "a product that changes before the sum": lambda x, y: x + (x * y).add_(1),
+    "a copy": lambda x, y: x.clone().T.sin() + (y * 1).pow(1)[0],
+    "a copy that changes": lambda x, y: (first := x.exp()).clone().add_(y) * first,
+    "a copy whose original changes": lambda x, y: (first := x.exp()).clone() * first.add_(y),
     "factors of another type": lambda x, y: x + (y > 0) * (x > 0) + (x > 0) * 2 * y,
     "a result in a reshaped argument": lambda x, y: torch.addcmul(y[0, :2], x.view(8, 2), (x @ y).view(8, 2)).relu(),
 }

@@ -1,6 +1,6 @@
 """A few stored examples of each task (Nguyen et al. 2018), around any method."""
 
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -32,7 +32,6 @@ class Coreset(Method):
     method: Method = field(default_factory=VCL)
     size: int = 40
     selection: str = "random"
-    _: KW_ONLY
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -101,7 +101,8 @@ class Network:
         """The module's outputs. With `statistics`, BatchNorm uses the batch's and updates those in `weights`."""
         own = {name: weight for name, weight in weights.items() if not name.startswith(LIKELIHOOD)}
         with self._mode(training, statistics), AnyLayout() if self.has_kernels else nullcontext():
-            return functional_call(self.module, own, (x,), {"head": head} if self.takes_head else {})
+            # A module may change its input in place. Where it does not, a replay leaves this copy out.
+            return functional_call(self.module, own, (x.clone(),), {"head": head} if self.takes_head else {})
 
     def distribution(self, weights: Mapping[str, Tensor], outputs: Tensor) -> Distribution:
         own = {name.removeprefix(LIKELIHOOD): w for name, w in weights.items() if name.startswith(LIKELIHOOD)}

@@ -44,6 +44,9 @@ class Buffer:
         """Whether it outlives the call, and counts its changes."""
         return not (self.is_made or self.tensor.is_inference())
 
+    def is_like(self, other: "Buffer") -> bool:
+        return (self.dtype, self.device) == (other.dtype, other.device)
+
 
 class View(NamedTuple):
     """A tensor as a place in a buffer, so that a chain of views needs no operations of its own."""

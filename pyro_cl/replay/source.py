@@ -123,5 +123,5 @@ def _as_operand(number: float, beside: Buffer) -> Any:
 
 def _can_hold(view: View, result: Buffer, operation: Operation, spent: Sequence[Buffer]) -> bool:
     """Whether the result can overwrite an argument that nothing will read again."""
-    is_alike = view.layout == result.layout and view.buffer.dtype == result.dtype
+    is_alike = view.layout == result.layout and view.buffer.is_like(result)
     return is_alike and view.buffer in spent and operation.reads.count(view.buffer) == 1
