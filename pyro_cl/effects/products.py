@@ -28,14 +28,18 @@ def product(func: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, *option
 
 
 class AnyLayout(TorchFunctionMode):
-    """Lets a network `view` an image whose channels are last."""
+    """Lets a network `view` an image whose channels are last, and keeps them last in a pooling's gradient."""
 
     def __torch_function__(self, func: Layer, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.view, Tensor.view_as):
             with contextlib.suppress(RuntimeError):
                 return func(*args, **(kwargs or {}))
             args = args[0].contiguous(), *args[1:]
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func is functional.max_pool2d and result.dim() == 4 and (pixels := result.movedim(1, -1)).is_contiguous():
+            # These views cost nothing, and their gradient is laid out as they are. Any other is four times as slow.
+            return pixels.view(-1).view(pixels.shape).movedim(-1, 1)
+        return result
 
 
 def product_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
