@@ -353,3 +353,13 @@ def test_a_loaded_joint_learner_asks_for_its_tasks(tmp_path):
 def test_settings_that_make_no_sense_are_refused(action, message):
     with pytest.raises(ValueError, match=message):
         action()
+
+
+def test_vcls_defaults_let_a_narrow_network_learn_its_later_tasks():
+    stream = cl.streams.split(cl.datasets.load("digits"))
+    model = cl.BayesianNet(cl.MLP([64, 8, 2], heads=5))
+    default, firm = (
+        cl.run(model, cl.VCL(cl.MeanField(), epochs=75, curvature_weight=weight), stream, draws=5)
+        for weight in (None, 100)
+    )
+    assert default.accuracy_matrix.diagonal().mean() > firm.accuracy_matrix.diagonal().mean() + 0.1

@@ -67,7 +67,10 @@ def _hold(holds: dict[str, _Hold], model: BayesianNet, episode: Episode) -> _Hol
         # A first fit has far to go. Later ones must not leave the region where the curvature holds.
         return holds["regression"] if episode.number else holds["regression"]._replace(lr=0.02)
     if model.network.heads != 1:
-        return holds["own head"]
+        # A new head that has few features to choose from must be free to change them.
+        hold, heads = holds["own head"], [w for name, w in weights.items() if model.network.head_of(name) is not None]
+        features = min((weight[0].numel() for weight in heads if weight.dim() > 1), default=math.inf)
+        return hold._replace(curvature_weight=float(min(hold.curvature_weight, features)))
     classes = likelihood.logits.shape[-1] if isinstance(likelihood, Categorical) else 2
     # In a small task, classes can be missing by chance.
     is_partial = len(episode.examples.y.unique()) <= 0.75 * classes and episode.size >= 5 * classes
