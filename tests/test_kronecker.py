@@ -9,6 +9,7 @@ from torch.nn import functional
 import pyro_cl as cl
 from pyro_cl.distributions.kronecker import KroneckerNormal
 from pyro_cl.distributions.marginal import marginal
+from pyro_cl.effects.gradients import Gradients
 
 
 def random_layer(rows=True, columns=True, bias=True):
@@ -155,3 +156,15 @@ def test_a_factorised_scale_is_fitted_to_the_natural_variances(scale, share):
     found = cl.Learner(model, method).update(x, torch.zeros(4000, 20)).posterior["weight"].stddev
     exact = -(1 + x.square().sum(0)).log() / 2
     assert (found.log() - exact).abs().mean() < share * (exact - exact.mean()).abs().mean()
+
+
+@pytest.mark.parametrize("places", [1, 4, 6])
+def test_gradients_that_are_sums_over_places_give_the_moments_of_the_whole_matrices(places):
+    outputs, inputs = torch.randn(7, places, 3).double(), torch.randn(7, places, 5).double()
+    whole = torch.einsum("npo,npi->noi", outputs, inputs)
+    rows, columns = (torch.linalg.qr(torch.randn(size, size).double()).Q for size in (3, 5))
+    found = Gradients(None, outputs, inputs)
+    assert torch.allclose(found.squares(None, None), whole.square().sum(0))
+    assert torch.allclose(found.squares(rows, columns), (rows.T @ whole @ columns).square().sum(0))
+    assert torch.allclose(found.moment(0), (whole @ whole.mT).sum(0))
+    assert torch.allclose(found.moment(1), (whole.mT @ whole).sum(0))

@@ -20,12 +20,15 @@ Scores = Callable[[Mapping[str, Tensor], Tensor], Tensor]
 _MOST_NUMBERS = 2**24
 """Per-example gradients are formed a few examples at a time, so that they hold no more than this."""
 
+_MOST_PAIRED = 6
+"""Up to this many places, a sum over their pairs costs less than forming each example's gradient."""
+
 _NORMS = functional.batch_norm, functional.group_norm, functional.layer_norm
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """Some examples' gradients as matrices: `dense[n]`, or the outer product of `outputs[n]` and `inputs[n]`."""
+    """Some examples' gradients as matrices: `dense[n]`, or `outputs[n].T @ inputs[n]`, a sum over a few places."""
 
     dense: Any = None
     outputs: Any = None
@@ -36,15 +39,21 @@ class Gradients:
         if self.dense is not None:
             return rotate(self.dense, rows, columns).square().sum(0)
         outputs, inputs = rotate(self.outputs, None, rows), rotate(self.inputs, None, columns)
-        return outputs.square().T @ inputs.square()
+        if (places := outputs.shape[1]) == 1:
+            return outputs[:, 0].square().T @ inputs[:, 0].square()
+        a, b = torch.triu_indices(places, places, device=outputs.device)
+        pairs = outputs[:, a] * outputs[:, b] * (1 + (a != b))[:, None]
+        return (pairs.flatten(0, 1).T @ (inputs[:, a] * inputs[:, b]).flatten(0, 1)).clamp_(min=0)
 
     def moment(self, side: int) -> Tensor:
         """The sum of G G^T for side 0, or of G^T G for side 1."""
         if self.dense is not None:
             stacked = (self.dense if side else self.dense.mT).flatten(0, 1)
-        else:
+        else:  # With other^T = Q R, the orthonormal Q drops out.
             own, other = (self.inputs, self.outputs) if side else (self.outputs, self.inputs)
-            stacked = own * other.norm(dim=1, keepdim=True)
+            is_single = own.shape[1] == 1
+            stacked = own * other.norm(dim=2, keepdim=True) if is_single else torch.linalg.qr(other.mT, "r").R @ own
+            stacked = stacked.flatten(0, 1)
         return stacked.T @ stacked
 
 
@@ -170,13 +179,13 @@ class _Taps(Owner):
             return
         outputs = outputs.reshape(*outputs.shape[:2], -1)
         kernel, places = self.values[names[0]], outputs.shape[2]
-        step = self.count if places == 1 else max(1, _MOST_NUMBERS // (kernel[0].numel() * max(len(kernel), places)))
+        is_paired = places <= _MOST_PAIRED
+        height = places**2 if is_paired else max(len(kernel), places)
+        step = self.count if places == 1 else max(1, _MOST_NUMBERS // (kernel[0].numel() * height))
         for start in range(0, self.count, step):
             rows = slice(start, start + step)
             inputs = functional.pad(read(rows), (0, 1), value=1.0) if len(names) > 1 else read(rows)
-            yield (
-                Gradients(None, outputs[rows, :, 0], inputs[:, 0]) if places == 1 else Gradients(outputs[rows] @ inputs)
-            )
+            yield Gradients(None, outputs[rows].mT, inputs) if is_paired else Gradients(outputs[rows] @ inputs)
 
 
 def _patches(
