@@ -1,5 +1,6 @@
 """The files of the experiments that ship with the package. Listing them does not import torch."""
 
+import shlex
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,11 @@ def experiment(name: str) -> dict[str, Any]:
 
 
 def listing() -> str:
-    """Each experiment's name and title, and under it its parts."""
-    lines = []
+    """Each experiment's name and title, and under it its parts as `--part` takes them."""
+    lines, width = [], max(map(len, names())) + 2
     for name in names():
         spec = experiment(name)
-        lines.append(f"{name:<14}{spec['title']}")
+        lines.append(f"{name:<{width}}{spec['title']}")
         if len(spec.get("parts", ())) > 1:
-            lines.append(f"{'':<16}parts: {', '.join(spec['parts'])}")
+            lines.append(f"{'':<{width}}  parts: {shlex.join(spec['parts'])}")
     return "\n".join(lines)
