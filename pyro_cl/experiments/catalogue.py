@@ -1,6 +1,5 @@
 """The files of the experiments that ship with the package. Listing them does not import torch."""
 
-import shlex
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -25,5 +24,5 @@ def listing() -> str:
         spec = experiment(name)
         lines.append(f"{name:<{width}}{spec['title']}")
         if len(spec.get("parts", ())) > 1:
-            lines.append(f"{'':<{width}}  parts: {shlex.join(spec['parts'])}")
+            lines.append(f"{'':<{width}}  parts: " + " ".join(f'"{part}"' for part in spec["parts"]))
     return "\n".join(lines)
