@@ -15,7 +15,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*NETWORKS, "jobs"], help="layer sizes, convnet or jobs")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each contestant in each round")
-    parser.add_argument("--compile", action="store_true", help="give our steps compile=True")
+    parser.add_argument("--compile", action="store_true", help="give our steps compile=True, and leave prediction out")
     parser.add_argument("--csv", help="a file to write the table to")
     options, tables = parser.parse_args(), []
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads. A ratio is their time over ours.")
@@ -23,7 +23,10 @@ def main():
         if part == "jobs":
             rows = jobs.own_model_rows(options.seconds), jobs.ninety_percent_rows(), jobs.ewc_rows(), jobs.help_rows()
         else:
-            rows = steps.step_rows(part, options.seconds, options.compile), steps.prediction_rows(part)
+            rows = (
+                steps.step_rows(part, options.seconds, options.compile),
+                [] if options.compile else steps.prediction_rows(part),
+            )
         table = pandas.DataFrame(itertools.chain(*rows), columns=["work", "against", "their ms", "our ms", "target"])
         table[["their ms", "our ms"]] *= 1000
         table["ratio"] = table["their ms"] / table["our ms"]

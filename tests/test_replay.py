@@ -311,3 +311,17 @@ def test_a_replayed_prediction_equals_one_that_runs_every_draw_in_full(monkeypat
         assert replays
         monkeypatch.setattr(predictive, "_LEAST_REPLAYED", 10**9)
         assert_close(first.log_probs, learner.predict(x).log_probs)
+
+
+def test_a_recording_holds_none_of_its_results():
+    alive = []
+
+    def function(x):
+        first = weakref.ref(x.exp().untyped_storage())
+        alive.append(first() is not None)
+        return {"value": x.sin().cos()}
+
+    replayed = Replayed(function, [], None)
+    for x in torch.randn(3, 5):
+        assert_close(replayed(x.clone())["value"], x.sin().cos())
+    assert alive == [False, False]

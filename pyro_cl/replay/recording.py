@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,9 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode  # the import that to
 from ..effects.nested import instances_in, replace_instances
 
 __all__ = ["Buffer", "Operation", "Recording", "Routes", "View"]
-
-_MOST_BYTES = 600_000_000
-"""A recording holds on to every intermediate result. In a step this large, Python's share is small anyway."""
 
 _ESCAPES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__}
 """These read a tensor's numbers without an operation."""
@@ -31,7 +29,7 @@ _SHAPE_ONLY = {
 
 @dataclass(eq=False)
 class Buffer:
-    """One block of memory, and the first tensor that was seen on it. Unless `is_made`, it was there before."""
+    """One block of memory. Unless `is_made`, it was there before, and `tensor` is the first that was seen on it."""
 
     tensor: Tensor
     is_made: bool
@@ -93,11 +91,12 @@ class Recording(TorchDispatchMode):
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.buffers: dict[int, Buffer] = {}
+        # Results are not held, so the call needs no more memory than it would unrecorded.
+        self.buffers: WeakKeyDictionary[torch.UntypedStorage, Buffer] = WeakKeyDictionary()
         self.operations: list[Operation] = []
         self.routes: Routes = {}
         self.inspected: set[Buffer] = set()
-        self.is_whole, self.size = True, 0
+        self.is_whole = True
         self.generator_state = _generator_state()
         self.inputs = [self._add(tensor, is_made=True) for tensor in inputs]
         self.is_whole &= len(self.buffers) == len(inputs)
@@ -113,7 +112,7 @@ class Recording(TorchDispatchMode):
         self.is_whole &= torch.equal(self.generator_state, _generator_state())
 
     def buffer(self, tensor: Tensor) -> Buffer:
-        return self.buffers.get(_address(tensor)) or self._add(tensor, is_made=False)
+        return self.buffers.get(tensor.untyped_storage()) or self._add(tensor, is_made=False)
 
     def view(self, tensor: Tensor) -> View:
         buffer = self.buffer(tensor)
@@ -121,8 +120,8 @@ class Recording(TorchDispatchMode):
         return View(buffer, _layout(tensor), None if buffer.is_made else tensor.detach())
 
     def _add(self, tensor: Tensor, is_made: bool) -> Buffer:
-        buffer = self.buffers[_address(tensor)] = Buffer(tensor, is_made, _layout(tensor), tensor.dtype, tensor.device)
-        self.size += tensor.nbytes if is_made else 0
+        buffer = Buffer(_NOTHING if is_made else tensor, is_made, _layout(tensor), tensor.dtype, tensor.device)
+        self.buffers[tensor.untyped_storage()] = buffer
         return buffer
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -154,8 +153,7 @@ class Recording(TorchDispatchMode):
         named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
         written = [named.get(a.name) for a in schema if a.alias_info is not None and a.alias_info.is_write]
         changes_view = torch.Tag.inplace_view in func.tags
-        is_plain = all(map(_is_plain, instances_in(result, Tensor))) and func.overloadpacket not in _RESIZING
-        if not is_plain or self.size > _MOST_BYTES:
+        if not all(map(_is_plain, instances_in(result, Tensor))) or func.overloadpacket in _RESIZING:
             return self.abandon()
         if changes_view:
             operation.function = getattr(_aten, func.overloadpacket.__name__.rstrip("_"))
@@ -163,7 +161,7 @@ class Recording(TorchDispatchMode):
             operation.writes = [self.buffer(tensor) for tensor in instances_in(written, Tensor)]
         operation.has_several = isinstance(result, tuple | list)
         for part in result if operation.has_several else [result]:
-            is_new = isinstance(part, Tensor) and _address(part) not in self.buffers
+            is_new = isinstance(part, Tensor) and part.untyped_storage() not in self.buffers
             operation.made.append(self._add(part, is_made=True) if is_new else None)
         if _depends_on_numbers(func, args, result):
             self.inspected.update(operation.reads)
@@ -180,11 +178,6 @@ class Recording(TorchDispatchMode):
             if not sources.isdisjoint([*operation.made, *operation.writes]):
                 sources.update(operation.reads)
         return [buffer.tensor for buffer in sources if buffer.can_change]
-
-    def release(self) -> None:
-        """Free the results of the recorded call."""
-        for buffer in self.buffers.values():
-            buffer.tensor = _NOTHING if buffer.is_made else buffer.tensor
 
     def abandon(self) -> None:
         self.is_whole = False
@@ -218,7 +211,3 @@ def _depends_on_numbers(func: Any, args: Any, result: Any) -> bool:
 def _is_plain(tensor: Tensor) -> bool:
     is_special = tensor.is_nested or tensor.is_meta or tensor._is_zerotensor()
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not is_special
-
-
-def _address(tensor: Tensor) -> int:
-    return id(tensor.untyped_storage())

@@ -15,6 +15,8 @@ __all__ = ["Replayed"]
 Results = dict[Any, Tensor]
 
 _MOST_SHAPES = 4
+_MOST_LEARNED_BYTES = 64_000_000
+"""A replay keeps several results as large as the learned tensors. Past this, Python's share is small anyway."""
 
 
 class Replayed:
@@ -34,7 +36,7 @@ class Replayed:
     ) -> None:
         self.function, self.learned, self.foreign, self.compiled = function, learned, foreign, compiled
         self.traces: dict[Any, _Trace] = {}
-        self.is_warm, self.is_static = False, True
+        self.is_warm, self.is_static = False, sum(tensor.nbytes for tensor in learned) <= _MOST_LEARNED_BYTES
 
     def __call__(self, *inputs: Tensor, wanted: tuple[Any, ...] | None = None) -> Results:
         """The function's results. A replay leaves out those whose keys are not `wanted`, and the work behind them."""
@@ -66,7 +68,6 @@ class _Trace:
         self.recording, self.varying, self.outputs = recording, varying, outputs
         self.programs: dict[Any, tuple[list[Any], Program]] = {}
         self.decisive = [(tensor, tensor._version) for tensor in recording.behind_inspected()]
-        recording.release()
 
     def is_current(self) -> bool:
         """Whether the tensors that decided the recorded path are as they were."""
