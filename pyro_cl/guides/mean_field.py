@@ -35,10 +35,7 @@ class _Variances(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *log_scales: Tensor) -> Tensor:
         ctx.count = len(log_scales)
-        scales = log_scales[0].new_empty((ctx.count, *log_scales[0].shape))
-        for log_scale, scale in zip(log_scales, scales, strict=True):
-            torch.exp(log_scale, out=scale)
-        scales = scales if ctx.count > 1 else scales[0]
+        scales = torch.stack(log_scales).exp_() if ctx.count > 1 else log_scales[0].exp()
         variances = torch.addcmul(scales.new_full((), LEAST_SCALE**2), scales, scales)
         ctx.save_for_backward(variances)
         return variances
