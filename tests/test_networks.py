@@ -175,3 +175,23 @@ def test_a_network_that_changes_its_input_in_place_acts_as_one_that_does_not(met
         predictions.append(learner.predict(given).probs)
     assert torch.equal(given, x)
     torch.testing.assert_close(*predictions)
+
+
+def test_draws_of_a_bayesian_head_share_the_passes_through_its_frozen_convolutions():
+    net, passes = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 2)), []
+    net[0].register_forward_hook(lambda *_: passes.append(1))
+    x = torch.randn(20, 1, 4, 4)
+    learner = cl.Learner(cl.BayesianNet(net, frozen="0.*"), cl.VCL(cl.MeanField(), epochs=1)).update(x, [0, 1] * 10)
+    passes.clear()
+    learner.predict(x, draws=100)
+    assert 0 < len(passes) < 10
+
+
+def test_a_pooled_image_that_changes_in_place_gets_the_gradient_of_a_plain_network():
+    net = nn.Sequential(nn.Conv2d(1, 3, 3), nn.MaxPool2d(2), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(12, 2))
+    x, y = torch.randn(8, 1, 6, 6), torch.arange(8) % 2
+    method = cl.Finetune(epochs=1, optimizer="sgd", lr=1.0)
+    learned = cl.Learner(cl.BayesianNet(net, pretrained=True), method).update(x, y).state["weights"]
+    nn.functional.cross_entropy(net(x), y).backward()
+    for name, weight in net.named_parameters():
+        torch.testing.assert_close(learned[name], weight - weight.grad)

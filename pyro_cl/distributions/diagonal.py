@@ -59,8 +59,8 @@ class _DiagonalKL(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         offset_or_pull, variance, precision = ctx.saved_tensors
-        # Without a gate, the precision times `grad` is the same in every step, and a replay works it out once.
         factor = grad.view(grad.shape + (1,) * (variance.dim() - grad.dim()))
+        # Without a gate, the precision times `grad` is the same in every step, and a replay works it out once.
         by_loc, half = offset_or_pull * (factor if grad.dim() else precision * factor), factor / 2
         by_variance = torch.addcdiv(precision * half, half, variance, value=-1) if ctx.needs_input_grad[1] else None
         return by_loc, by_variance, None, None, None

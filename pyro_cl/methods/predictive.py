@@ -77,7 +77,7 @@ def posterior_predictor(
 
     def likelihoods(x: Tensor) -> Iterator[tuple[float, Distribution]]:
         x = model.network.inputs(x, model.values[next(iter(sites))])
-        each = len(x) * model.network.outputs(model.values, x[:1], head).numel()
+        each = len(x) * model.network.outputs(model.values, x[:2], head)[0].numel()
         for weight, branch, count in predictive_branches(joint, draws, max(1, _MOST_OUTPUTS // each)):
             # A likelihood's own weights are drawn once for all chunks of rows.
             own = branch.over(noise_names).sample(count)
@@ -94,12 +94,13 @@ class _Outputs:
         self.model, self.sites, self.head = model, sites, head
         self.particles = Particles(training=False)
         self.widest = max(site.shape[:1].numel() for site in sites.values())
+        self.draws_kernels = any(len(site.shape) > 2 for site in sites.values())  # Such draws share no work.
 
     def __call__(self, joint: Joint, count: int, x: Tensor) -> Tensor:
         """`count` draws from a joint without gates, stacked."""
         most_rows = min(rows_per_chunk(x[0]), max(128, _MOST_ACTIVATIONS // (_DRAWS_TOGETHER * self.widest)))
         chunks = x.tensor_split(math.ceil(len(x) / most_rows))
-        together = 1 if self.model.network.has_kernels else _DRAWS_TOGETHER * most_rows // len(chunks[0])
+        together = 1 if self.draws_kernels else _DRAWS_TOGETHER * most_rows // len(chunks[0])
         rounds = math.ceil(count / together)
         # All chunks pass through one tensor, which counts its changes. A replay then works out what comes
         # before the first draw, such as a first layer's moments, only once for each chunk.
