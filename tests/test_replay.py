@@ -38,7 +38,7 @@ def replays(monkeypatch):
 
 def assert_replay_changes_nothing(monkeypatch, learn, tolerance=1e-6):
     first = learn()
-    monkeypatch.setattr(loop, "_LEAST_REPLAYED", 10**9)
+    monkeypatch.setattr(loop, "LEAST_REPLAYED", 10**9)
     second = learn()
     assert_close(list(tensors_in(first.state)), list(tensors_in(second.state)), rtol=tolerance, atol=tolerance / 100)
     for own, other in zip(first.history, second.history, strict=True):
@@ -309,7 +309,7 @@ def test_a_replayed_prediction_equals_one_that_runs_every_draw_in_full(monkeypat
         x = torch.randn(2500, 6)  # in three chunks of two sizes
         first = learner.predict(x)
         assert replays
-        monkeypatch.setattr(predictive, "_LEAST_REPLAYED", 10**9)
+        monkeypatch.setattr(predictive, "LEAST_REPLAYED", 10**9)
         assert_close(first.log_probs, learner.predict(x).log_probs)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from ..elbo.terms import Terms
+from ..replay.replayed import LEAST_REPLAYED
 from .episode import Episode
 from .stepper import Stepper
 
@@ -16,8 +17,6 @@ __all__ = ["descend", "not_finite", "progress_bar", "report"]
 
 _WINDOW = 25
 """Losses are read in windows of this many steps, because reading one makes a GPU wait."""
-_LEAST_REPLAYED = 20
-"""Fewer steps would not repay their recording."""
 
 
 def descend(
@@ -41,7 +40,7 @@ def descend(
         foreign: whatever brings users' code into `loss`. If it is given, steps are replayed where they can be.
     """
     parameters = list(parameters)
-    replay = {"foreign": foreign, "compiled": compiled} if foreign is not None and steps >= _LEAST_REPLAYED else None
+    replay = {"foreign": foreign, "compiled": compiled} if foreign is not None and steps >= LEAST_REPLAYED else None
     stepper = Stepper(loss, parameters, episode.size, optimizer, rates or {}, replay)
     window: list[Any] = []
     # Freeing one large block tells glibc to keep a step's memory, instead of faulting it in again every step.

@@ -15,7 +15,7 @@ from ..effects.site import Site
 from ..models.net import BayesianNet
 from ..models.network import LIKELIHOOD
 from ..models.prediction import average
-from ..replay.replayed import Replayed
+from ..replay.replayed import LEAST_REPLAYED, Replayed
 from .method import Predictor
 
 __all__ = ["mean_branches", "posterior_predictor", "predictive_branches"]
@@ -26,8 +26,6 @@ _MOST_ACTIVATIONS = 6_000_000
 """Of one layer, for the draws that go through it together. More would leave the processor's cache."""
 _MOST_OUTPUTS = 25_000_000
 """Of all rows, for the draws that are held at once."""
-_LEAST_REPLAYED = 20
-"""Fewer passes would not repay their recording."""
 
 
 def predictive_branches(joint: Joint, draws: int, most: int) -> Iterator[tuple[float, Joint, int]]:
@@ -113,7 +111,7 @@ class _Outputs:
         def draws() -> dict[str, Tensor]:
             return {"outputs": self.particles.map(run, joint, self.sites, math.ceil(count / rounds))[0]}
 
-        next_draws = Replayed(draws, [], self.model) if rounds * len(chunks) >= _LEAST_REPLAYED else draws
+        next_draws = Replayed(draws, [], self.model) if rounds * len(chunks) >= LEAST_REPLAYED else draws
         outputs = []
         for chunk in chunks:
             rows[: len(chunk)] = chunk

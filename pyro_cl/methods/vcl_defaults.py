@@ -68,8 +68,9 @@ def _hold(holds: dict[str, _Hold], model: BayesianNet, episode: Episode) -> _Hol
         return holds["regression"] if episode.number else holds["regression"]._replace(lr=0.02)
     if model.network.heads != 1:
         # A new head that has few features to choose from must be free to change them.
-        hold, heads = holds["own head"], [w for name, w in weights.items() if model.network.head_of(name) is not None]
+        heads = [weight for name, weight in weights.items() if model.network.head_of(name) is not None]
         features = min((weight[0].numel() for weight in heads if weight.dim() > 1), default=math.inf)
+        hold = holds["own head"]
         return hold._replace(curvature_weight=float(min(hold.curvature_weight, features)))
     classes = likelihood.logits.shape[-1] if isinstance(likelihood, Categorical) else 2
     # In a small task, classes can be missing by chance.

@@ -86,12 +86,13 @@ class _Folder:
             return _making(made, _aten.mul.Tensor, left, right)  # an outer product
         if function is _aten.div.Tensor and left.layout == made.layout:
             divisor, factor = self._scaled(right)
-            zero = torch.zeros((), dtype=made.dtype, device=made.device)
             if factor not in (0, 1):
+                zero = torch.zeros((), dtype=made.dtype, device=made.device)
                 return _making(made, _aten.addcdiv.default, zero, left, divisor, value=1 / factor)
         if function is _aten.add.Tensor and left.layout == right.layout == made.layout:
             sums = filter(None, [self._sum(made, left, right), self._sum(made, right, left)])
-            return min(sums, key=lambda folded: folded.function is _aten.addmm.default, default=None)
+            # Where either side could fold, the elementwise product saves more than the matrix product.
+            return min(sums, key=lambda option: option.function is _aten.addmm.default, default=None)
         return None
 
     def _sum(self, made: Buffer, base: View, term: View) -> Operation | None:

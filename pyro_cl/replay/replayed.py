@@ -10,9 +10,12 @@ from .program import Program, varying_operations
 from .purity import python_state
 from .recording import Recording, View
 
-__all__ = ["Replayed"]
+__all__ = ["LEAST_REPLAYED", "Replayed"]
 
 Results = dict[Any, Tensor]
+
+LEAST_REPLAYED = 20
+"""Fewer calls would not repay their recording."""
 
 _MOST_SHAPES = 4
 _MOST_LEARNED_BYTES = 64_000_000
